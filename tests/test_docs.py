@@ -16,7 +16,7 @@ LAYERS = [
     "backends",
     "transcribe",
     "arrays stages model calibration conversion api",
-    "evaluate verify export",
+    "evaluate verify archive serve export",
     "cli __init__ __main__",
 ]
 

@@ -72,6 +72,8 @@ Script = Generator[Load | Search, Any, T]
 class Job:
     script: Script[Any]
     timings: Timings
+    urgent: bool = False
+    """Someone is waiting as they speak, so it goes before the rest."""
     future: Future[Any] = field(default_factory=Future)
     wish: Any = None
     """What the script last yielded."""
