@@ -147,3 +147,19 @@ def test_a_loop_is_found_whatever_timestamps_lie_between_its_repeats():
     assert loop_start(looping[:-13], times) is None
     assert loop_start([5] * 39, times) is None
     assert loop_start([7] + [5] * 40, times) == 2
+
+
+@pytest.mark.parametrize("urgent", [False, True])
+def test_a_short_request_overtakes_the_windows_of_a_long_one(urgent):
+    scheduler = Scheduler(PagedFake(replace(ROOMY, encode_positions=10)), N_TEXT_CTX)
+    long = [Job(window(10), Timings(), flow="long") for _ in range(40)]
+    for job in long:
+        scheduler.add(job)
+    scheduler.tick()
+    scheduler.add(short := Job(window(10), Timings(), urgent, "short"))
+    while not short.future.done():
+        scheduler.tick()
+    assert scheduler.waiting >= 38
+    drain(scheduler)
+    assert all(job.future.done() for job in long)
+    assert_empty(scheduler)

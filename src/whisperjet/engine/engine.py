@@ -33,8 +33,10 @@ class Engine:
         self._thread = threading.Thread(target=self._serve, name="whisperjet-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, script: Script[T], timings: Timings | None = None, urgent: bool = False) -> Future[T]:
-        return self._post(Job(script, timings or Timings(), urgent), exclusive=False)
+    def submit(
+        self, script: Script[T], timings: Timings | None = None, urgent: bool = False, flow: object = None
+    ) -> Future[T]:
+        return self._post(Job(script, timings or Timings(), urgent, flow or object()), exclusive=False)
 
     def call(self, function: Callable[[], T]) -> T:
         """Runs `function` on the engine's thread, between encodes."""

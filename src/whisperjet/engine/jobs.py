@@ -74,6 +74,10 @@ class Job:
     timings: Timings
     urgent: bool = False
     """Someone is waiting as they speak, so it goes before the rest."""
+    flow: object = None
+    """The call that it belongs to. Calls share the batch evenly."""
+    leading: bool = False
+    """Whether it was admitted while its flow had nothing in flight, as a short request always is."""
     future: Future[Any] = field(default_factory=Future)
     wish: Any = None
     """What the script last yielded."""

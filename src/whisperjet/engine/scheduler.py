@@ -1,6 +1,6 @@
 """In-flight batching: windows join and leave between steps. No threads here; `Engine` calls `tick`."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import replace
 from time import perf_counter
@@ -15,7 +15,10 @@ from whisperjet.errors import DeviceError, OptionError
 
 
 class Scheduler:
-    """Admits strictly in order of arrival, so nothing starves. With `static`, only once the batch has drained."""
+    """Admits urgent jobs, then from the flow with the fewest windows in flight, then in order of arrival.
+
+    So a long recording delays a short one by about one window. With `static`, it admits only once the batch has drained.
+    """
 
     def __init__(self, runner: Runner, n_text_ctx: int, batch_size: int | None = None, static: bool = False) -> None:
         self.capacity = replace(
@@ -30,6 +33,7 @@ class Scheduler:
         self._encoding: list[Job] = []
         self._encoder: Iterator[str | None] = iter(())
         self._searching: dict[Job, None] = {}
+        self._shares: Counter[object] = Counter()
         self._draining = False
         self.cancellations = False
         """Any thread may set this, to have cancelled jobs looked for."""
@@ -42,6 +46,14 @@ class Scheduler:
     def encoding(self) -> bool:
         return bool(self._encoding)
 
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def in_flight(self) -> int:
+        return len(self.cross)
+
     def add(self, job: Job) -> None:
         self._resume(job, None)
 
@@ -51,7 +63,7 @@ class Scheduler:
             self._drop_cancelled()
         if not self._encoding:
             self._admit()
-        if self._encoding:
+        if self._encoding and not self._steps_come_first():
             self._encode()
             if self._static or not self.capacity.concurrent:
                 return
@@ -63,6 +75,13 @@ class Scheduler:
             self._end(job, error=error)
         self._waiting.clear()
         self._encoding, self._encoder = [], iter(())
+
+    def _steps_come_first(self) -> bool:
+        """Whether the encode would only hold up a job that deserves the device more."""
+        if self._static or self.capacity.concurrent or any(job.urgent for job in self._encoding):
+            return False
+        bulk, flows = not any(job.leading for job in self._encoding), {job.flow for job in self._encoding}
+        return any(job.urgent or (bulk and job.leading and job.flow not in flows) for job in self._searching)
 
     def _drop_cancelled(self) -> None:
         self.cancellations = False
@@ -77,14 +96,15 @@ class Scheduler:
         self._draining &= bool(self._searching)
         windows, room = list[Encoding](), self.capacity.encode_positions
         while self._waiting and not self._draining and len(self.cross) < self.capacity.windows:
-            job = self._waiting[0]
+            job = min(self._waiting, key=lambda job: (not job.urgent, self._shares[job.flow]))
             source, pages = job.wish.source, self._pages_for(job.wish)
             if pages > self._unreserved or (windows and source.length > room):
                 break
             if (extent := self.cross.allocate(source.length)) is None:
                 break
-            self._waiting.popleft()
-            job.extent, job.reserved = extent, pages
+            self._waiting.remove(job)
+            job.extent, job.reserved, job.leading = extent, pages, not self._shares[job.flow]
+            self._shares[job.flow] += 1
             self._unreserved -= pages
             if isinstance(source, Features):
                 windows.append(Encoding(*source, extent))
@@ -184,6 +204,9 @@ class Scheduler:
         job.sequences = self.pages.branch(job.sequences, [])
         if job.extent:
             self.cross.free(job.extent)
+            self._shares[job.flow] -= 1
+            if not self._shares[job.flow]:
+                del self._shares[job.flow]
         self._unreserved += job.reserved
         job.extent, job.reserved = None, 0
 
