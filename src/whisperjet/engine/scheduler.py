@@ -17,7 +17,7 @@ from whisperjet.errors import DeviceError, OptionError
 class Scheduler:
     """Admits urgent jobs, then from the flow with the fewest windows in flight, then in order of arrival.
 
-    So a long recording delays a short one by about one window. With `static`, it admits only once the batch has drained.
+    So a long recording delays a short one by about one window. With `static`, it waits for the batch to drain.
     """
 
     def __init__(self, runner: Runner, n_text_ctx: int, batch_size: int | None = None, static: bool = False) -> None:
