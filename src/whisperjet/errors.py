@@ -21,6 +21,18 @@ class DeviceError(WhisperjetError):
     """A device, or the software that drives it, is missing or misbehaves."""
 
 
+class TooLargeError(WhisperjetError):
+    """An input is past a stated limit on its size or duration."""
+
+
+class BusyError(WhisperjetError):
+    """A server has no room for another request just now."""
+
+
+class ShuttingDownError(WhisperjetError):
+    """A server is finishing the work that it has accepted, and takes no more."""
+
+
 class MissingExtraError(WhisperjetError, ImportError):
     """A feature needs packages that the plain install leaves out."""
 

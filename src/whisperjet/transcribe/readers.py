@@ -2,7 +2,9 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any
 
@@ -19,10 +21,60 @@ def _room(engine: Engine) -> threading.Semaphore:
     return threading.Semaphore(capacity.windows if engine.static else 3 + 4 * capacity.encode_positions // N_AUDIO_CTX)
 
 
+def _reader_count(engine: Engine) -> int:
+    return min(max(usable_cores() // (2 if engine.scheduler.capacity.concurrent else 4), 1), 8)
+
+
 def start_one(engine: Engine, plan: Plan, audio: Any, owner: object) -> Transcription:
     transcription = Transcription(engine, plan, _room(engine), owner)
     threading.Thread(target=transcription.read, args=(audio,), name="whisperjet-reader", daemon=True).start()
     return transcription
+
+
+class SharedReaders:
+    """Reads any number of recordings at once, a thread for each, of which only a few compute at a time.
+
+    They take short turns in order, so a long recording doesn't hold up a short one. A source must never block.
+    """
+
+    def __init__(self, engine: Engine, longest: float) -> None:
+        self._engine, self._longest = engine, longest
+        self._lock, self._free = threading.Lock(), _reader_count(engine)
+        self._line: deque[threading.Event] = deque()
+
+    def start(
+        self, plan: Plan, audio: Any, on_progress: Callable[[], object], on_read: Callable[[], object]
+    ) -> Transcription:
+        """`on_read` is called once `audio` is no longer in use."""
+        transcription = Transcription(self._engine, plan, _room(self._engine), on_progress=on_progress)
+
+        def read() -> None:
+            transcription.read(audio, self._turn, self._longest)
+            on_read()
+
+        threading.Thread(target=read, name="whisperjet-reader", daemon=True).start()
+        return transcription
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """A semaphore won't do: the thread that releases one usually takes it straight back."""
+        called = threading.Event()
+        with self._lock:
+            if self._free:
+                self._free -= 1
+                called.set()
+            else:
+                self._line.append(called)
+        called.wait()
+        try:
+            with self._engine.scheduler.capacity.lend():
+                yield
+        finally:
+            with self._lock:
+                if self._line:
+                    self._line.popleft().set()
+                else:
+                    self._free += 1
 
 
 class Readers:
@@ -35,7 +87,7 @@ class Readers:
         self._turn, self._state, self._stopped = threading.Lock(), threading.Lock(), False
 
     def __iter__(self) -> Iterator[Transcription]:
-        count = min(max(usable_cores() // (2 if self._engine.scheduler.capacity.concurrent else 4), 1), 8)
+        count = _reader_count(self._engine)
         if self._plan.options.long_form == "sequential":
             count = 8  # each recording has one window in flight, so only several recordings make a batch
         for _ in range(count):

@@ -1,18 +1,19 @@
 """One recording on its way through the engine."""
 
+import math
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from time import thread_time
+from time import monotonic, thread_time
 from typing import Any, TypeVar
 
 from whisperjet.audio.decode import Block, Recording
 from whisperjet.audio.windows import Window, cut_windows, select_ranges
 from whisperjet.dims import SAMPLE_RATE
 from whisperjet.engine.engine import Engine
-from whisperjet.errors import AudioError
+from whisperjet.errors import AudioError, TooLargeError
 from whisperjet.results import Result, Segment, Timings
 from whisperjet.transcribe.fallback import Detection
 from whisperjet.transcribe.plan import Plan
@@ -24,12 +25,24 @@ T = TypeVar("T")
 CONFIDENT, CERTAIN = 0.5, 0.9
 """The probability at which a window's language holds for the rest: with sustained speech, and with only scraps."""
 PROMPT_RESET_TEMPERATURE = 0.5
+TURN_SECONDS = 0.05
+"""How long a reader keeps its core before it lets another have a turn."""
+
+Lend = Callable[[], AbstractContextManager[None]]
 
 
 class Transcription:
     """Iterate for the segments as they become ready, or ask for the `result()`. Leaving early cancels it."""
 
-    def __init__(self, engine: Engine, plan: Plan, room: threading.Semaphore, owner: object = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        plan: Plan,
+        room: threading.Semaphore,
+        owner: object = None,
+        on_progress: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`on_progress` is called, from any thread, whenever `poll` may have something new."""
         self.position = 0.0
         """Seconds of the recording whose segments have been handed out."""
         self.expected_duration: float | None = None
@@ -43,8 +56,9 @@ class Transcription:
         self._first_heard: Detection | None = None
         self._timings, self._duration = Timings(), 0.0
         self._damage: str | None = None
-        self._lend: Callable[[], AbstractContextManager[None]] = nullcontext
-        self._lent = ExitStack()
+        self._lend: Lend = nullcontext
+        self._lent, self._turn_ends = ExitStack(), 0.0
+        self._on_progress, self._longest = on_progress, math.inf
 
     def __iter__(self) -> Iterator[Segment]:
         given = 0
@@ -56,6 +70,13 @@ class Transcription:
         except BaseException:
             self.cancel()
             raise
+
+    def poll(self) -> tuple[list[Segment], bool]:
+        """Never waits: the segments since the last call, and whether `result` is ready."""
+        given, ended = len(self._segments), False
+        while not ended and self._collectable():
+            ended = not self._collect()
+        return self._segments[given:], ended
 
     def result(self) -> Result:
         deque(self, maxlen=0)
@@ -74,15 +95,20 @@ class Transcription:
         for future in pending:
             future.cancel()
 
-    def read(self, audio: Any) -> None:
-        """Feeds the engine until the recording ends. It runs on a reader's thread."""
+    def read(self, audio: Any, lend: Lend | None = None, longest: float = math.inf) -> None:
+        """Feeds the engine until the recording ends, or passes `longest` seconds.
+
+        It runs on a reader's thread, which is inside `lend` while it computes.
+        """
         options, started = self._plan.options, thread_time()
-        if not hasattr(audio, "read"):  # reading a file object may well be waiting for a pipe
-            self._lend = self._engine.scheduler.capacity.lend
-        self._lent.enter_context(self._lend())
+        # Reading a file object may well be waiting for a pipe.
+        self._lend = lend or (nullcontext if hasattr(audio, "read") else self._engine.scheduler.capacity.lend)
+        self._longest = longest
+        self._take_turn()
         try:
             with self._lent, self._engine.reading(), Recording(audio, options.track) as recording:
                 self.expected_duration = recording.expected_duration
+                self._check_length(recording.expected_duration or 0.0)
                 feed = self._feed_in_turn if options.long_form == "sequential" else self._feed_together
                 blocks = self._until_cancelled(recording)
                 for stretch in select_ranges(blocks, options.ranges) if options.ranges else [blocks]:
@@ -97,6 +123,16 @@ class Transcription:
         with self._changed:
             self._reading = False
             self._changed.notify_all()
+        self._on_progress()
+
+    def _check_length(self, seconds: float) -> None:
+        if seconds > self._longest:
+            raise TooLargeError(f"the recording is longer than the limit of {self._longest:g} s")
+
+    def _take_turn(self) -> None:
+        self._lent.close()
+        self._lent.enter_context(self._lend())
+        self._turn_ends = monotonic() + TURN_SECONDS
 
     def _idle(self, wait: Callable[[], T]) -> T:
         """Gives the reader's core back while it waits."""
@@ -104,10 +140,13 @@ class Transcription:
         try:
             return wait()
         finally:
-            self._lent.enter_context(self._lend())
+            self._take_turn()
 
     def _until_cancelled(self, blocks: Iterable[Block]) -> Iterator[Block]:
         for block in blocks:
+            self._check_length(block.end / SAMPLE_RATE)
+            if monotonic() > self._turn_ends:
+                self._take_turn()
             self._engine.check_open()
             if self._cancelled:
                 raise CancelledError
@@ -149,6 +188,7 @@ class Transcription:
         def on_done(_: object) -> None:
             on_loaded()
             detected.set()
+            self._on_progress()
 
         task = WindowTask(
             self._plan,
@@ -161,7 +201,8 @@ class Transcription:
             on_detected,
         )
         script = task.script(window)
-        self._idle(self._room.acquire)
+        if not self._room.acquire(blocking=False):
+            self._idle(self._room.acquire)
         try:
             with self._changed:
                 if self._cancelled:
@@ -179,6 +220,10 @@ class Transcription:
         sure = detection.probabilities[detection.language] >= (CONFIDENT if speech.sustained else CERTAIN)
         if sure and detection.no_speech_prob < CONFIDENT and not self._plan.options.multilingual:
             self._settled = detection
+
+    def _collectable(self) -> bool:
+        with self._changed:
+            return self._cancelled or (self._pending[0].done() if self._pending else not self._reading)
 
     def _collect(self) -> bool:
         """Waits for the next window's segments. False if there are no more windows."""
