@@ -17,11 +17,14 @@ if TYPE_CHECKING:
     from whisperjet.export.targets import export_model
     from whisperjet.model import Model
     from whisperjet.stages import Memory
+    from whisperjet.transcribe.listener import Update
+    from whisperjet.transcribe.live import Live
     from whisperjet.transcribe.transcription import Transcription
 
 __all__ = [
     "AudioError",
     "DeviceError",
+    "Live",
     "Memory",
     "MissingExtraError",
     "Model",
@@ -32,6 +35,7 @@ __all__ = [
     "Segment",
     "Timings",
     "Transcription",
+    "Update",
     "WhisperjetError",
     "Word",
     "convert",
@@ -42,9 +46,11 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Live": "transcribe.live",
     "Memory": "stages",
     "Model": "model",
     "Transcription": "transcribe.transcription",
+    "Update": "transcribe.listener",
     "convert": "conversion",
     "export_model": "export.targets",
     "load": "api",

@@ -12,6 +12,7 @@ import numpy as np
 from whisperjet import folding, stages
 from whisperjet.audio.decode import AudioSource
 from whisperjet.audio.mel import log_mel
+from whisperjet.audio.turns import Pacing
 from whisperjet.checkpoint import Checkpoint
 from whisperjet.dims import POSITION_SECONDS
 from whisperjet.engine.engine import Engine
@@ -20,6 +21,8 @@ from whisperjet.errors import OptionError, WhisperjetError
 from whisperjet.options import Options
 from whisperjet.results import Result, Timings
 from whisperjet.stages import Memory
+from whisperjet.transcribe.listener import Lane
+from whisperjet.transcribe.live import Live
 from whisperjet.transcribe.plan import Plan
 from whisperjet.transcribe.readers import Readers, start_one
 from whisperjet.transcribe.transcription import Transcription
@@ -42,6 +45,7 @@ class Model:
         self.checkpoint, self.dims, self.description = checkpoint, checkpoint.dims, runner.description
         self.precision = precision or checkpoint.precision
         self.engine = Engine(runner, checkpoint.dims.n_text_ctx, batch_size, static_batches)
+        self.lane = Lane(self.engine)
         self._identity = object()
         self.close = weakref.finalize(self, self.engine.close)
         """Stops the engine's threads. Work in progress fails."""
@@ -82,6 +86,25 @@ class Model:
         if isinstance(recordings, str | bytes | os.PathLike) or hasattr(recordings, "read"):
             raise OptionError("this takes a list or iterator of recordings; for one, use transcribe or stream")
         return iter(Readers(self.engine, self._plan(options), recordings, self))
+
+    def live(
+        self,
+        chunks: Iterable[bytes | np.ndarray],
+        sample_rate: int | None = None,
+        *,
+        channels: int | None = None,
+        pause: float = Pacing.pause,
+        partials: bool = True,
+        **options: Any,
+    ) -> Live:
+        """Transcribes audio as it arrives: arrays, or bytes of 16-bit PCM or of a WAV stream.
+
+        It is mono at 16 kHz unless the arguments or a WAV header say otherwise. `pause` seconds end a turn.
+        """
+        from whisperjet.audio.raw import read_chunks
+
+        blocks = read_chunks(chunks, sample_rate, channels)
+        return Live(self.lane, self._plan(options), blocks, Pacing(pause), partials, self)
 
     def log_mel(self, audio: AudioSource) -> np.ndarray:
         """float32 [n_mels, 3000], of up to 30 s."""

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-_LIKELY = 0.3
+LIKELY = 0.3
 _DOUBTFUL = 0.1
-_EVIDENCE = ((3, 0.7), (8, 0.5), (32, _LIKELY))
+_EVIDENCE = ((3, 0.7), (8, 0.5), (32, LIKELY))
 """A span is speech if it has this many likely frames and this peak. Background gives brief, weak spans."""
 _SHORTEST_PAUSE = 10
 """Spans of speech that are closer than this are one span."""
@@ -18,7 +18,7 @@ Span = tuple[int, int]
 
 
 def find_speech(scores: np.ndarray) -> list[Span]:
-    candidates = _merge(_runs(scores >= _LIKELY), _SHORTEST_PAUSE)
+    candidates = _merge(_runs(scores >= LIKELY), _SHORTEST_PAUSE)
     return [(low, high) for low, high in candidates if _is_speech(scores[low:high])]
 
 
@@ -39,7 +39,7 @@ def choose_cut(scores: np.ndarray, levels: np.ndarray, limit: int) -> int:
     earliest = limit // 3
     worth = np.interp(np.arange(limit + 1), [earliest, limit], [0.4, 1])
     worth[len(scores) - LONG_SILENCE :] /= 3  # A scrap at the end would be decoded with no context.
-    pauses = [(low, high) for low, high in _runs(scores < _LIKELY) if low < limit - 1 and (low + high) // 2 >= earliest]
+    pauses = [(low, high) for low, high in _runs(scores < LIKELY) if low < limit - 1 and (low + high) // 2 >= earliest]
     if pauses:
         low, high = max(pauses, key=lambda pause: min(pause[1] - pause[0], _SENTENCE_PAUSE) * worth[pause[0]])
         # The quietest point of the middle third, which leaves a margin on both sides.
@@ -53,7 +53,7 @@ def choose_cut(scores: np.ndarray, levels: np.ndarray, limit: int) -> int:
 
 
 def _is_speech(scores: np.ndarray) -> bool:
-    likely = scores[scores >= _LIKELY]
+    likely = scores[scores >= LIKELY]
     return any(len(likely) >= count and likely.max() >= peak for count, peak in _EVIDENCE)
 
 

@@ -72,11 +72,31 @@ class VoiceDetector:
         return np.concatenate(scores)
 
     def _score(self, count: int) -> np.ndarray:
-        frames = sliding_window_view(self._pending, CONTEXT + FRAME)[::FRAME][:count]
-        frames = frames - frames.mean(axis=1, keepdims=True)
-        frames *= _gains(self._levels[: count + 2 * _REACH])[:, None]
+        frames = _levelled(self._pending, self._levels[: count + 2 * _REACH])
         self._pending, self._levels = self._pending[count * FRAME :], self._levels[count:]
         return self._network(frames)
+
+
+class LiveDetector:
+    """Scores each frame as it arrives, with a gain that knows only the past."""
+
+    def __init__(self) -> None:
+        self._network = Silero()
+        self._context = np.zeros(CONTEXT, np.float32)
+        self._levels = np.zeros(_REACH, np.float32)
+
+    def push(self, samples: np.ndarray) -> np.ndarray:
+        """The probabilities of one or more whole frames."""
+        audio, levels = np.concatenate([self._context, samples]), np.concatenate([self._levels, frame_levels(samples)])
+        self._context, self._levels = audio[-CONTEXT:], levels[-_REACH:]
+        return self._network(_levelled(audio, np.concatenate([levels, np.zeros(_REACH, np.float32)])))
+
+
+def _levelled(samples: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """The network's input for each frame that has `_REACH` levels on both sides. `samples` start with its context."""
+    gains = _gains(levels)
+    frames = sliding_window_view(samples, CONTEXT + FRAME)[::FRAME][: len(gains)]
+    return (frames - frames.mean(axis=1, keepdims=True)) * gains[:, None]
 
 
 def _gains(levels: np.ndarray) -> np.ndarray:

@@ -44,7 +44,7 @@ def cut_windows(blocks: Iterable[Block], vad: bool = True) -> Iterator[Window]:
 
 def speech_spans(samples: np.ndarray) -> tuple[Span, ...]:
     """Where the speech is in 16 kHz float32 audio, in samples."""
-    return _in_samples(find_speech(VoiceDetector().push(samples, last=True)), len(samples))
+    return in_samples(find_speech(VoiceDetector().push(samples, last=True)), len(samples))
 
 
 class _Cutter:
@@ -99,12 +99,12 @@ class _Cutter:
         start, samples, scores = self._start, self._samples[: frames * FRAME].copy(), self._scores[:frames]
         self._drop(frames)
         if speech := find_speech(scores) if self._detector else [(0, frames)]:
-            yield Window(start, samples, _in_samples(speech, len(samples)))
+            yield Window(start, samples, in_samples(speech, len(samples)))
 
     def _drop(self, frames: int) -> None:
         self._start += frames * FRAME
         self._samples, self._scores = self._samples[frames * FRAME :], self._scores[frames:]
 
 
-def _in_samples(spans: list[Span], length: int) -> tuple[Span, ...]:
+def in_samples(spans: list[Span], length: int) -> tuple[Span, ...]:
     return tuple((low * FRAME, min(high * FRAME, length)) for low, high in spans)
