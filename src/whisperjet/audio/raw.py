@@ -67,15 +67,19 @@ class RawDecoder:
             yield from (block.samples for block in self._stretch.drain())
 
 
+def given_format(rate: int | None, channels: int | None) -> RawFormat:
+    _check(format := RawFormat("s16le", SAMPLE_RATE if rate is None else rate, 1 if channels is None else channels))
+    return format
+
+
 def read_chunks(chunks: Iterable[Chunk], rate: int | None, channels: int | None) -> Iterator[np.ndarray]:
     """Checks its arguments now, and reads lazily. `rate` and `channels` may be left to a header or the defaults."""
     if isinstance(chunks, str | Chunk) or not isinstance(chunks, Iterable):
         raise OptionError("live takes an iterator of chunks of audio; for a whole recording, use transcribe or stream")
-    _check(given := RawFormat(rate=SAMPLE_RATE if rate is None else rate, channels=1 if channels is None else channels))
     if hasattr(chunks, "read"):  # iterating over a file would wait for line ends
         read = getattr(chunks, "read1", chunks.read)
         chunks = iter(lambda: read(1 << 16), b"")
-    return _decode(iter(chunks), given, rate, channels)
+    return _decode(iter(chunks), given_format(rate, channels), rate, channels)
 
 
 def _decode(chunks: Iterator[Chunk], format: RawFormat, rate: int | None, channels: int | None) -> Iterator[np.ndarray]:

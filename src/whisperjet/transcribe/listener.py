@@ -1,7 +1,6 @@
 """Decoding a live stream's windows: finals, which depend on the audio alone, and partials, when there is time."""
 
 from concurrent.futures import CancelledError, Future
-from contextlib import suppress
 from dataclasses import dataclass
 
 from whisperjet.audio.turns import TurnCutter
@@ -90,10 +89,10 @@ class Listener:
         update = None
         if self._partial and self._partial.done():
             future, self._partial = self._partial, None
-            with suppress(CancelledError):
-                text = "".join(segment.text for segment in future.result().segments)
-                if text and text != self._partial_text:
-                    self._partial_text, update = text, Update(text, False)
+            failed = future.cancelled() or future.exception()  # If it matters, the final fails too.
+            text = "" if failed else "".join(segment.text for segment in future.result().segments)
+            if text and text != self._partial_text:
+                self._partial_text, update = text, Update(text, False)
         due = cutter.speaking and cutter.end >= self._partial_due and not self._partial and self._lane.has_room
         if due and (window := cutter.so_far()) and len(window.samples) >= 2 * PARTIAL_INTERVAL:
             self._partial = self._lane.submit(self._task(_Guess), window, urgent=False)
