@@ -20,6 +20,8 @@ _LAST_BYTES_SECONDS = 5
 """How long replies that are already written get to leave."""
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep an idle connection, so that none sends on one that is closing."""
+_MESSAGE_BYTES = 21 << 20
+"""OpenAI's realtime clients may send 15 MiB of audio at once, as base64."""
 
 
 class _Server(uvicorn.Server):
@@ -41,6 +43,8 @@ def run(
         log_level="warning",
         access_log=False,
         server_header=False,
+        ws_max_size=_MESSAGE_BYTES,
+        ws_per_message_deflate=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_LAST_BYTES_SECONDS,
     )

@@ -107,7 +107,7 @@ class Service:
         """The server's defaults under a request's own options. Raises `OptionError`."""
         asked = Options.of({**vars(self._defaults_under(overrides)), **overrides})
         for name in overrides:
-            value = asked.temperatures if name == "temperature" else getattr(asked, name)
+            value: Any = asked.temperatures if name == "temperature" else getattr(asked, name)
             if name in _MOST and value > (most := max(_MOST[name], getattr(self.defaults, name))):
                 raise OptionError(f"{name} must be at most {most} on this server, not {value}")
             if name in _LONGEST and len(value or ()) > _LONGEST[name]:
