@@ -16,11 +16,16 @@ def export(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A size name, Hugging Face id, checkpoint or converted folder.")
     ],
-    to: Annotated[Literal["onnx", "sherpa", "torchscript", "tensorrt"], typer.Option(help="The runtime to write for.")],
+    to: Annotated[
+        Literal["onnx", "sherpa", "torchscript", "tensorrt", "triton"], typer.Option(help="The runtime to write for.")
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to make.")],
     *,
     precision: Annotated[
-        str | None, typer.Option(help="float32, float16, int8 or int4. By default float32, or float16 for TensorRT.")
+        str | None,
+        typer.Option(
+            help="float32, float16, int8 or int4. By default float32; TensorRT's is float16 and Triton's int8."
+        ),
     ] = None,
     language: Annotated[str | None, typer.Option(help="Store a language. By default it is detected.")] = None,
     task: Annotated[Literal["transcribe", "translate"], typer.Option(help="TorchScript's task.")] = "transcribe",

@@ -20,6 +20,7 @@ from whisperjet.checkpoint import PRECISIONS, Checkpoint, cached_folder, open_fo
 from whisperjet.checkpoint.location import locate
 from whisperjet.conversion import ALIKE, Finisher, divergence_limit, likeness
 from whisperjet.errors import ModelError, OptionError
+from whisperjet.export import triton
 from whisperjet.model import Model
 from whisperjet.options import Options
 from whisperjet.progress import SILENT, Progress
@@ -74,7 +75,7 @@ def export_model(
     if is_export(os.path.expanduser(model)) and isinstance(location := locate(model, revision), Path):
         raise ModelError(f"{location} is already an export: export its source instead")
     exporter.require()
-    with staged_directory(output, replaceable=is_only_an_export) as staged:
+    with staged_directory(output, replaceable=_replaceable) as staged:
         finish = Finisher(choose("cpu", "numba", "float32", cache_dir=cache_dir), progress)
         source = open_folder(cached_folder(model, "float32", finish, revision, cache_dir, progress))
         if source.precision in ("int8", "int4") and precision != source.precision:
@@ -92,6 +93,10 @@ def export_model(
             stage(job)
         progress.update(f"Exporting {source.name} to {to}", 2, 2)
     return output
+
+
+def _replaceable(folder: Path) -> bool:
+    return is_only_an_export(folder) and not triton.has_additions(folder)
 
 
 def _exporter(to: str, precision: str | None, language: str | None, task: str) -> tuple[Exporter, str]:
@@ -146,13 +151,18 @@ def _write_torchscript(job: Job) -> None:
     write_manifest(job.source, job.folder, "torchscript", job.precision, task=job.task)
 
 
-def _check_loaded(job: Job) -> None:
+def _write_triton(job: Job) -> None:
+    triton.write_repository(job.source, job.folder, job.precision, job.progress)
+    write_manifest(job.source, job.folder, "triton", job.precision)
+
+
+def _check_loaded(job: Job, model: Path | None = None) -> None:
     folded = job.source.settings.folding
     with job.native() as native:
         sample = calibration.listen(native, sample_audio(), padding="fold")
         expected = calibration.forced_logits(native, sample, folded)
     del native  # Its weights are the largest thing in memory.
-    with load(job.folder) as exported:
+    with load(model or job.folder, cache_dir=job.cache_dir) as exported:
         kl = float(calibration.divergence(expected, calibration.forced_logits(exported, sample, folded)).mean())
         text = calibration.listen(exported, sample.samples, padding="fold").result.text
     _judge(job, text, sample.result.text, kl <= divergence_limit(job.precision))
@@ -162,6 +172,10 @@ def _check_tensorrt(job: Job) -> None:
     if cuda_available():
         return _check_loaded(job)
     return job.progress.note("The engines are built but not checked, which needs a GPU and the cuda extra")
+
+
+def _check_triton(job: Job) -> None:
+    _check_loaded(job, job.folder / triton.CONVERTED)
 
 
 def _check_sherpa(job: Job) -> None:
@@ -209,4 +223,5 @@ EXPORTERS = {
     ),
     "sherpa": Exporter(("float32", "int8"), _module("sherpa"), _write_sherpa, _check_sherpa),
     "torchscript": Exporter(("float32", "float16"), _module("torchscript"), _write_torchscript, _check_torchscript),
+    "triton": Exporter(("int8", "float16", "float32", "int4"), _module("triton"), _write_triton, _check_triton),
 }

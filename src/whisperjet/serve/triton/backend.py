@@ -6,10 +6,11 @@ from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecut
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import triton_python_backend_utils as triton
 
 from whisperjet.api import load
-from whisperjet.errors import AudioError, OptionError
+from whisperjet.errors import AudioError, DeviceError, OptionError
 from whisperjet.serve.triton.mapping import MAX_BATCH, TRANSCRIPTS, WEIGHTS, Row, read_rows, transcripts
 
 POLL_SECONDS = 0.1
@@ -20,6 +21,7 @@ class TritonPythonModel:
     """`execute` returns before its requests are answered, so that later ones join the same in-flight batch."""
 
     def initialize(self, args: dict[str, str]) -> None:
+        _check_numpy()
         self._model = load(Path(args["model_repository"], args["model_version"], WEIGHTS), **_keywords(args))
         self._room = threading.Semaphore(MAX_BATCH)
         self._requests, self._rows = ThreadPoolExecutor(MAX_BATCH), ThreadPoolExecutor(MAX_BATCH)
@@ -66,6 +68,14 @@ class TritonPythonModel:
             if over.is_set():
                 transcription.cancel()
         return transcription.result().text
+
+
+def _check_numpy() -> None:
+    """Under NumPy 2, a back end built for NumPy 1 repeats each tensor's first value, and speech becomes silence."""
+    probe = np.arange(2, dtype=np.int32)
+    sent = triton.Tensor("probe", probe)
+    if not np.array_equal(triton.Tensor.from_dlpack("probe", sent.to_dlpack()).as_numpy(), probe):
+        raise DeviceError(f"this Triton garbles tensors under NumPy {np.__version__}: run pip install 'numpy<2'")
 
 
 def _keywords(args: dict[str, str]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
+from grpc.aio import ServicerContext as Context
 from tritonclient.grpc import service_pb2
 
 from whisperjet.errors import AudioError, BusyError, OptionError, ShuttingDownError, TooLargeError, WhisperjetError
@@ -32,8 +33,6 @@ _CODES: dict[Any, grpc.StatusCode] = {
     (BusyError, TooLargeError): grpc.StatusCode.RESOURCE_EXHAUSTED,
     ShuttingDownError: grpc.StatusCode.UNAVAILABLE,
 }
-
-Context = grpc.aio.ServicerContext
 
 
 async def start(service: Service, host: str, port: int) -> grpc.aio.Server:
@@ -105,7 +104,7 @@ class _Handler(grpc.GenericRpcHandler):
 
     async def _infer(self, context: Context) -> None:
         with self._service.admit(PROTOCOL):
-            request = await _decode(messages.Request, await self._read(context))
+            request = await _decode(service_pb2.ModelInferRequest, await self._read(context))
             await self._write(context, await self._inference.answer(request))
 
     async def _stream_infer(self, context: Context) -> None:
@@ -131,7 +130,9 @@ class _Handler(grpc.GenericRpcHandler):
         finally:
             reading.cancel()
             closing.cancel()
-        return None if reading.result() is grpc.aio.EOF else await _decode(messages.Request, reading.result())
+        return (
+            None if reading.result() is grpc.aio.EOF else await _decode(service_pb2.ModelInferRequest, reading.result())
+        )
 
     async def _read(self, context: Context) -> bytes:
         async with asyncio.timeout(self._service.limits.client_timeout):

@@ -6,14 +6,14 @@ from contextlib import AsyncExitStack
 from dataclasses import astuple
 from time import perf_counter
 
-from tritonclient.grpc.service_pb2 import ModelInferResponse
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
-from whisperjet.dims import SAMPLE_RATE
+from whisperjet.dims import WINDOW_SAMPLES
 from whisperjet.options import Options
 from whisperjet.results import Result
 from whisperjet.serve.service import Service
 from whisperjet.serve.triton.mapping import Row, read_rows, transcripts
-from whisperjet.serve.triton.messages import Request, check_model, read_tensors, response
+from whisperjet.serve.triton.messages import check_model, read_tensors, response
 from whisperjet.serve.triton.statistics import Statistics
 
 PROTOCOL = "grpc"
@@ -24,8 +24,8 @@ class Inference:
     def __init__(self, service: Service) -> None:
         self._service, self.statistics = service, Statistics()
 
-    async def answer(self, request: Request, on_partial: OnPartial | None = None) -> ModelInferResponse:
-        """The caller holds a place for the first row. `on_partial` gets the text so far, while audio is left."""
+    async def answer(self, request: ModelInferRequest, on_partial: OnPartial | None = None) -> ModelInferResponse:
+        """The caller holds a place for the first row. `on_partial` gets the text so far of rows over 30 s."""
         check_model(request.model_name, request.model_version)
         started = perf_counter()
         try:
@@ -47,7 +47,9 @@ class Inference:
         self.statistics.succeeded(request.model_name, len(rows), seconds)
         return reply
 
-    async def _transcribe(self, request: Request, rows: list[Row], on_partial: OnPartial | None) -> list[Result]:
+    async def _transcribe(
+        self, request: ModelInferRequest, rows: list[Row], on_partial: OnPartial | None
+    ) -> list[Result]:
         service, texts = self._service, [""] * len(rows)
         async with AsyncExitStack() as stack:
             for _ in rows[1:]:
@@ -56,7 +58,7 @@ class Inference:
             for index, (row, job) in enumerate(zip(rows, jobs, strict=True)):
                 async for segment in job:
                     texts[index] += segment.text
-                    if on_partial and job.transcription.position < len(row.samples) / SAMPLE_RATE:
+                    if on_partial and len(row.samples) > WINDOW_SAMPLES:
                         await on_partial(response(request, transcripts(texts)))
             return [await job.result() for job in jobs]
 

@@ -5,6 +5,7 @@ import struct
 
 import numpy as np
 from tritonclient.grpc import model_config_pb2, service_pb2
+from tritonclient.grpc.service_pb2 import ModelInferRequest
 from tritonclient.utils import serialize_byte_tensor
 
 from whisperjet.errors import ModelError, OptionError
@@ -12,8 +13,6 @@ from whisperjet.serve.triton.mapping import INPUTS, MAX_BATCH, MODELS, TRANSCRIP
 
 PLATFORM = "whisperjet"
 _NUMBERS = {"FP32": ("<f4", "fp32_contents"), "INT32": ("<i4", "int_contents")}
-
-Request = service_pb2.ModelInferRequest
 
 
 class UnknownModelError(ModelError):
@@ -30,7 +29,7 @@ def check_model(name: str, version: str) -> None:
         raise UnknownModelError(f"there is no model {asked}: ask for {', '.join(MODELS)}, at version {VERSION}")
 
 
-def read_tensors(request: Request) -> dict[str, np.ndarray]:
+def read_tensors(request: ModelInferRequest) -> dict[str, np.ndarray]:
     _check_names(request)
     shapes = {sent.name: tuple(sent.shape) for sent in request.inputs}
     check_shapes(shapes)
@@ -47,7 +46,7 @@ def read_tensors(request: Request) -> dict[str, np.ndarray]:
     return tensors
 
 
-def response(request: Request, transcripts: np.ndarray) -> service_pb2.ModelInferResponse:
+def response(request: ModelInferRequest, transcripts: np.ndarray) -> service_pb2.ModelInferResponse:
     reply = service_pb2.ModelInferResponse(model_name=request.model_name, model_version=VERSION, id=request.id)
     reply.outputs.add(name=TRANSCRIPTS.name, datatype=TRANSCRIPTS.datatype, shape=transcripts.shape)
     reply.raw_output_contents.append(serialize_byte_tensor(transcripts).item())
@@ -77,7 +76,7 @@ def model_config(name: str) -> service_pb2.ModelConfigResponse:
     return service_pb2.ModelConfigResponse(config=config)
 
 
-def _check_names(request: Request) -> None:
+def _check_names(request: ModelInferRequest) -> None:
     seen = set[str]()
     for sent in request.inputs:
         if sent.name not in INPUTS:
