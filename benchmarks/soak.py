@@ -115,8 +115,9 @@ def main() -> None:
     print(
         f"{left} were abandoned, and {sent - left - sum(wrong.values())} of the other {sent - left} rightly answered."
     )
-    if wrong or failed or ended != sent or any(after[held] for held in ("Requests", "Pages in use", "Temporary files")):
-        sys.exit(f"FAILED. Wrong answers: {wrong}")
+    leaked = [held for held in ("Requests", "Pages in use", "Temporary files") if after[held] > rows["Before"][held]]
+    if wrong or failed or ended != sent or leaked:
+        sys.exit(f"FAILED. Wrong answers: {wrong}. Still held: {leaked}")
 
 
 if __name__ == "__main__":

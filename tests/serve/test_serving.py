@@ -139,7 +139,7 @@ def test_stalled_uploads_fill_the_queue_only_until_they_time_out(strict):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_long_file_lets_a_short_one_by_and_stops_when_its_client_leaves(strict, stream):
     cancelled = strict.metric("requests_total", protocol="http", outcome="cancelled")
-    with closing(send(strict, body=form(speech_of(40), stream=stream, beam_size=8, word_timestamps=False))):
+    with closing(send(strict, body=form(speech_of(40), stream=stream, beam_size=8))):
         strict.wait_for(lambda: strict.metric("batch_windows"))
         assert ask(strict, body=form(SAMPLE_PATH.read_bytes())) == (200, SAMPLE_TEXT)
     strict.wait_for(lambda: not strict.metric("requests_active") and not strict.metric("cache_pages"))

@@ -33,7 +33,6 @@ class Metrics:
             "batch_windows_limit": ("The most windows in the batch.", lambda: scheduler.capacity.windows),
             "cache_pages": ("Self-attention pages in use.", lambda: scheduler.pages.used),
             "cache_pages_limit": ("Self-attention pages in all.", lambda: scheduler.capacity.pages),
-            "cache_windows": ("Windows in the cross-attention cache.", lambda: len(scheduler.cross)),
         }
         for name, (meaning, read) in gauges.items():
             Gauge(f"whisperjet_{name}", meaning, registry=registry).set_function(read)

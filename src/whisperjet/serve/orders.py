@@ -90,7 +90,7 @@ def _overrides(given: dict[str, Any]) -> dict[str, Any]:
     if overrides.get("temperature") == 0:
         del overrides["temperature"]  # To OpenAI it means starting at 0 and falling back.
     if len(languages := given.get("languages", ())) > 1:
-        raise FieldError("languages", "languages must hold one, or none to detect it", "unsupported_value")
+        raise FieldError("languages", "languages must hold one, or none to detect it")
     synonyms = {
         ("languages", "language"): languages and languages[0],
         ("keywords", "hotwords"): given.get("keywords"),

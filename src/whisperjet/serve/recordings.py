@@ -27,12 +27,14 @@ _STREAM_HEADERS = [
 
 class Recordings:
     def __init__(self, service: Service, task: str) -> None:
-        self._service, self._task = service, task
+        self._service, self._task, self._door = service, task, asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = _Exchange(self._service, Request(scope, receive), send)
         try:
             with self._service.admit("http"):
+                async with self._door:  # One starts in each turn of the loop, so a burst holds up nothing else.
+                    await asyncio.sleep(0)
                 await exchange.answer(self._task)
         except ConnectionError:
             pass

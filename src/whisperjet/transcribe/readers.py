@@ -4,6 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any
@@ -41,6 +42,8 @@ class SharedReaders:
         self._engine, self._longest = engine, longest
         self._lock, self._free = threading.Lock(), _reader_count(engine)
         self._line: deque[threading.Event] = deque()
+        self._starter = ThreadPoolExecutor(1, "whisperjet-starter")
+        """Starting a thread waits for it to run, which on busy cores is too long for an event loop."""
 
     def start(
         self, plan: Plan, audio: Any, on_progress: Callable[[], object], on_read: Callable[[], object]
@@ -52,7 +55,13 @@ class SharedReaders:
             transcription.read(audio, self._turn, self._longest)
             on_read()
 
-        threading.Thread(target=read, name="whisperjet-reader", daemon=True).start()
+        def launch() -> None:
+            try:
+                threading.Thread(target=read, name="whisperjet-reader", daemon=True).start()
+            except RuntimeError:  # The system has no thread to spare, and nobody else will ever end this recording.
+                read()
+
+        self._starter.submit(launch)
         return transcription
 
     @contextmanager
