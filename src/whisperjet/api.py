@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from whisperjet.backends.choose import choose, make_runner, stored_precision
-from whisperjet.backends.onnx.folder import is_export, open_export
+from whisperjet.backends.onnx.folder import is_export, open_export, unwrapped
 from whisperjet.backends.onnx.runner import GraphRunner, open_runtime
 from whisperjet.checkpoint import Checkpoint, cached_folder, open_folder
 from whisperjet.checkpoint.location import locate
@@ -44,6 +44,7 @@ def load(
             raise OptionError(f"{name} must be a whole number above 0, not {value!r}")
     if only not in (None, "encoder", "decoder"):
         raise OptionError(f"only must be 'encoder' or 'decoder', not {only!r}")
+    model = unwrapped(model)
     if is_export(os.path.expanduser(model)) and isinstance(location := locate(model, revision), Path):
         checkpoint, runner = _open_export(location, precision, device, backend, threads, memory)
     else:

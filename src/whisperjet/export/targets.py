@@ -153,16 +153,16 @@ def _write_torchscript(job: Job) -> None:
 
 def _write_triton(job: Job) -> None:
     triton.write_repository(job.source, job.folder, job.precision, job.progress)
-    write_manifest(job.source, job.folder, "triton", job.precision)
+    write_manifest(job.source, job.folder, "triton", job.precision, converted=triton.CONVERTED.as_posix())
 
 
-def _check_loaded(job: Job, model: Path | None = None) -> None:
+def _check_loaded(job: Job) -> None:
     folded = job.source.settings.folding
     with job.native() as native:
         sample = calibration.listen(native, sample_audio(), padding="fold")
         expected = calibration.forced_logits(native, sample, folded)
     del native  # Its weights are the largest thing in memory.
-    with load(model or job.folder, cache_dir=job.cache_dir) as exported:
+    with load(job.folder, cache_dir=job.cache_dir) as exported:
         kl = float(calibration.divergence(expected, calibration.forced_logits(exported, sample, folded)).mean())
         text = calibration.listen(exported, sample.samples, padding="fold").result.text
     _judge(job, text, sample.result.text, kl <= divergence_limit(job.precision))
@@ -172,10 +172,6 @@ def _check_tensorrt(job: Job) -> None:
     if cuda_available():
         return _check_loaded(job)
     return job.progress.note("The engines are built but not checked, which needs a GPU and the cuda extra")
-
-
-def _check_triton(job: Job) -> None:
-    _check_loaded(job, job.folder / triton.CONVERTED)
 
 
 def _check_sherpa(job: Job) -> None:
@@ -223,5 +219,5 @@ EXPORTERS = {
     ),
     "sherpa": Exporter(("float32", "int8"), _module("sherpa"), _write_sherpa, _check_sherpa),
     "torchscript": Exporter(("float32", "float16"), _module("torchscript"), _write_torchscript, _check_torchscript),
-    "triton": Exporter(("int8", "float16", "float32", "int4"), _module("triton"), _write_triton, _check_triton),
+    "triton": Exporter(("int8", "float16", "float32", "int4"), _module("triton"), _write_triton, _check_loaded),
 }

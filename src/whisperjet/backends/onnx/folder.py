@@ -78,6 +78,13 @@ def runs_elsewhere(path: str | os.PathLike[str]) -> bool:
     return is_export(path) and read_manifest(Path(path)).get("target") in ("sherpa", "torchscript")
 
 
+def unwrapped(model: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """The converted folder inside a Triton repository. Any other model is itself."""
+    folder = Path(os.path.expanduser(model))
+    inner = read_manifest(folder).get("converted") if is_export(folder) else None
+    return folder / str(inner) if inner else model
+
+
 def open_export(folder: Path) -> Export:
     manifest = read_manifest(folder)
 
