@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from whisperjet.cli import bench, convert, evaluate, export, stages, transcribe, verify
+from whisperjet.cli import bench, convert, evaluate, export, live, serve, stages, transcribe, verify
 from whisperjet.cli.flags import register
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 register(app, "transcribe", transcribe.transcribe)
+register(app, "live", live.live)
+register(app, "serve", serve.serve)
 register(app, "convert", convert.convert, allow_extra_args=True)
 register(app, "verify", verify.verify)
 register(app, "eval", evaluate.evaluate)
