@@ -3,6 +3,7 @@
 Names are imported when first used, so that the command line starts quickly.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,9 @@ __all__ = [
     "load_array",
     "save_array",
 ]
+
+# ONNX Runtime, which detects voice, reports to its maker unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
     "Live": "transcribe.live",
