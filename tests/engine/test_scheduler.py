@@ -163,3 +163,15 @@ def test_a_short_request_overtakes_the_windows_of_a_long_one(urgent):
     drain(scheduler)
     assert all(job.future.done() for job in long)
     assert_empty(scheduler)
+
+
+def test_a_long_request_leaves_room_in_the_cache_for_a_newcomer():
+    scheduler = Scheduler(PagedFake(replace(ROOMY, positions=256, spare=64)), N_TEXT_CTX)
+    for _ in range(9):
+        scheduler.add(Job(window(64), Timings(), flow="long"))
+    for _ in range(5):
+        scheduler.tick()
+    assert scheduler.in_flight == 3
+    scheduler.add(Job(window(64), Timings(), flow="short"))
+    scheduler.tick()
+    assert scheduler.in_flight == 4

@@ -18,10 +18,11 @@ class CrossPool:
     def __len__(self) -> int:
         return len(self._taken)
 
-    def allocate(self, length: int) -> Extent | None:
+    def allocate(self, length: int, spare: int = 0) -> Extent | None:
+        """Keeps out of the last `spare` positions."""
         start = 0
         for taken in (*self._taken, Extent(self._size, 0)):
-            if start + _rounded(length) <= taken.offset:
+            if start + _rounded(length) <= min(taken.offset, self._size - _rounded(spare)):
                 insort(self._taken, extent := Extent(start, length))
                 return extent
             start = taken.offset + _rounded(taken.length)

@@ -37,6 +37,8 @@ class Capacity:
     """Whether the device goes on encoding while the engine runs steps."""
     batch: int | None = None
     """Windows in flight unless the user asks for more, if a larger batch would only cost memory."""
+    spare: int = 0
+    """Positions that a call may take only for its first window in flight, so that a newcomer need not wait."""
     lend: Callable[[], AbstractContextManager[None]] = nullcontext
     """Any thread enters this while it computes, so that a runner on the same cores can leave it one."""
 

@@ -100,10 +100,12 @@ class Scheduler:
             source, pages = job.wish.source, self._pages_for(job.wish)
             if pages > self._unreserved or (windows and source.length > room):
                 break
-            if (extent := self.cross.allocate(source.length)) is None:
+            leading = not self._shares[job.flow]
+            spare = 0 if leading or job.urgent else self.capacity.spare
+            if (extent := self.cross.allocate(source.length, spare)) is None:
                 break
             self._waiting.remove(job)
-            job.extent, job.reserved, job.leading = extent, pages, not self._shares[job.flow]
+            job.extent, job.reserved, job.leading = extent, pages, leading
             self._shares[job.flow] += 1
             self._unreserved -= pages
             if isinstance(source, Features):

@@ -207,7 +207,7 @@ class Transcription:
             with self._changed:
                 if self._cancelled:
                     raise CancelledError
-                self._pending.append(future := self._engine.submit(script, self._timings))
+                self._pending.append(future := self._engine.submit(script, self._timings, flow=self._plan))
                 self._changed.notify_all()
         except BaseException:
             on_loaded()

@@ -105,15 +105,16 @@ def _capacity(dims: Dims, kind: int, page_kind: int, threads: int, memory: int |
     """Windows reserve pages for their worst case and touch few of them, so by default pages are plentiful."""
     block, page = dims.n_decoder_layers * dims.n_head * head_bytes(kind), page_bytes(dims, page_kind)
     sequence = -(-dims.n_text_ctx // PAGE_SIZE) + 1
-    blocks, pages = DEFAULT_WINDOWS * WINDOW_BLOCKS, 3 * MAX_BEAMS * sequence
-    batch = TILE_ROWS * max(threads, 2) if memory is None else None
+    blocks, pages = (DEFAULT_WINDOWS + 1) * WINDOW_BLOCKS, 3 * MAX_BEAMS * sequence
+    batch, spare = (TILE_ROWS * max(threads, 2), N_AUDIO_CTX) if memory is None else (None, 0)
     if memory is not None:
         least = WINDOW_BLOCKS * block + sequence * page
         if memory < least:
             raise OptionError(f"memory must be at least {-(-least // 10**6)} MB, which one window of this model needs")
         blocks = min(WINDOW_BLOCKS + (memory - least) // 2 // block, MOST_WINDOWS * WINDOW_BLOCKS)
         pages = min((memory - blocks * block) // page, MOST_WINDOWS * sequence)
-    return Capacity(blocks * GROUP, pages, PAGE_SIZE, max(512, dims.n_text_ctx), MOST_WINDOWS, 1, batch=batch)
+    rows = max(512, dims.n_text_ctx)
+    return Capacity(blocks * GROUP, pages, PAGE_SIZE, rows, MOST_WINDOWS, 1, batch=batch, spare=spare)
 
 
 def _cpu_name() -> str:
