@@ -18,7 +18,7 @@ LONGEST_PAUSE = 10
 _STEP = 2 * FRAME
 """The samples that each decision takes in. Fixed, so that windows don't depend on the sizes of the chunks."""
 _LIMIT = WINDOW_SAMPLES // FRAME - _STEP // FRAME
-_TAIL = 8
+_TAIL = 12
 """Frames of a pause that stay with the speech before it."""
 
 
@@ -75,7 +75,7 @@ class TurnCutter:
 
     @property
     def speaking(self) -> bool:
-        return self._in_turn and self._silence < _TAIL
+        return self._in_turn and self._silence < _TAIL // 2
 
     def push(self, samples: np.ndarray) -> Iterator[Event]:
         while len(samples):

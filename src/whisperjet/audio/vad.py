@@ -33,6 +33,8 @@ _NEARBY = (10 ** np.interp(_OFFSETS[_OFFSETS <= 8], [-96, -24], [-4, 0])).astype
 _KEPT_RANGE = 6
 _TARGET_LEVEL = 0.15
 _SILENT_LEVEL = 1e-6
+_BACKGROUND_FRAMES = 64
+_HEADROOM = 10
 
 
 class Silero:
@@ -45,7 +47,9 @@ class Silero:
         """[n, CONTEXT + FRAME] to n probabilities."""
         padded = np.concatenate([frames, frames[:, -2 : -2 - CONTEXT : -1]], axis=1)
         windows = sliding_window_view(padded, _N_FFT, axis=1)[:, :: _N_FFT // 2].swapaxes(0, 1)
-        spectra = np.abs(np.fft.rfft(np.multiply(windows, _HANN, order="C"), norm="forward"))
+        spectra = np.abs(np.fft.rfft(np.multiply(windows, _HANN, order="C"), norm="forward")).astype(
+            np.float32, copy=False
+        )
         inputs = {f"spectrum_{index}": spectrum for index, spectrum in enumerate(spectra)}
         probabilities, *self._state = _session().run(None, inputs | {"h": self._state[0], "c": self._state[1]})
         return probabilities[:, 0]
@@ -89,6 +93,9 @@ class LiveDetector:
         """The probabilities of one or more whole frames."""
         audio, levels = np.concatenate([self._context, samples]), np.concatenate([self._levels, frame_levels(samples)])
         self._context, self._levels = audio[-CONTEXT:], levels[-_REACH:]
+        # With no speech in sight to set the gain, background would be lifted so far that no word could rise from it.
+        recent = levels[levels > 0][-_BACKGROUND_FRAMES:]
+        levels = np.maximum(levels, _HEADROOM * recent.min()) if len(recent) else levels
         return self._network(_levelled(audio, np.concatenate([levels, np.zeros(_REACH, np.float32)])))
 
 

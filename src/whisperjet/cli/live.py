@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.control import Control
 from rich.segment import ControlType
 
+import whisperjet
 from whisperjet.cli.flags import Group, changed
 from whisperjet.cli.models import ModelFlags, check_before_download
 from whisperjet.cli.terminal import Terminal
@@ -21,7 +22,7 @@ from whisperjet.errors import OptionError
 from whisperjet.options import Options
 from whisperjet.results import Result, Segment
 from whisperjet.transcribe.subtitles import one_line
-from whisperjet.transcribe.writers import WRITERS
+from whisperjet.transcribe.writers import WRITERS, Json, Writer
 
 
 def live(
@@ -49,25 +50,34 @@ def live(
     check_before_download(choice.model, options)
     # Unbuffered: Python can't exit cleanly while another thread is blocked in a buffered read.
     chunks = iter(lambda: os.read(sys.stdin.fileno(), 1 << 16), b"")
-    writer, line, kept, heard = WRITERS[format](layout), _PartialLine(), list[Segment](), False
+    line = _PartialLine()
     with choice.load(terminal) as model:
         stream = model.live(chunks, rate, channels=channels, pause=pause, partials=line.visible, **changed(options))
         terminal.close()
-        terminal.write(writer.header)
-        try:
-            with _on_interrupt(stream.stop):
-                for update in stream:
-                    line.show("" if update.final else update.text)
-                    terminal.write("".join(map(writer.add, update.segments)))
-                    kept += update.segments if format == "json" else ()
-                    heard = heard or bool(update.segments)
-        finally:
-            line.show("")
-            terminal.write(writer.finish(Result(tuple(kept), stream.language, stream.duration, timings=stream.timings)))
+        with _on_interrupt(stream.stop):
+            heard = _follow(stream, WRITERS[format](layout), line, terminal)
     if not stream.duration:
         terminal.fail("the input is empty")
     elif not heard:
         terminal.note("no speech was found; if there was some, check --rate and --channels")
+
+
+def _follow(stream: "whisperjet.Live", writer: Writer, line: "_PartialLine", terminal: Terminal) -> bool:
+    """Whether there was any text. The document is completed even if the input then fails, unless it gave no audio."""
+    header, kept, heard = writer.header, list[Segment](), False
+    try:
+        for update in stream:
+            line.show("" if update.final else update.text)
+            if update.segments:
+                terminal.write(header + "".join(map(writer.add, update.segments)))
+                header, heard = "", True
+                kept += update.segments if isinstance(writer, Json) else ()
+    finally:
+        line.show("")
+        if stream.duration:
+            result = Result(tuple(kept), stream.language, stream.duration, timings=stream.timings)
+            terminal.write(header + writer.finish(result))
+    return heard
 
 
 class _PartialLine:

@@ -32,7 +32,7 @@ class _Format(_Strict):
 class _Transcription(_Strict):
     model: str | None = None
     language: str | None = None
-    languages: list[str] | None = Field(None, max_length=1)
+    languages: list[str] | None = Field(default=None, max_length=1)
     prompt: str | None = None
     keywords: list[str] | None = None
     delay: None = None
@@ -40,9 +40,9 @@ class _Transcription(_Strict):
 
 class _ServerVad(_Strict):
     type: Literal["server_vad"] = "server_vad"
-    threshold: float = Field(Pacing.threshold, ge=0, le=1)
-    prefix_padding_ms: int = Field(round(1000 * Pacing.lead_in), ge=0, le=1000 * LONGEST_PAUSE)
-    silence_duration_ms: int = Field(round(1000 * Pacing.pause), ge=0, le=1000 * LONGEST_PAUSE)
+    threshold: float = Field(default=Pacing.threshold, ge=0, le=1)
+    prefix_padding_ms: int = Field(default=round(1000 * Pacing.lead_in), ge=0, le=1000 * LONGEST_PAUSE)
+    silence_duration_ms: int = Field(default=round(1000 * Pacing.pause), ge=0, le=1000 * LONGEST_PAUSE)
     create_response: Literal[False] | None = None
     interrupt_response: Literal[False] | None = None
     idle_timeout_ms: None = None
@@ -71,7 +71,7 @@ class _Extras(_Strict):
 class Settings(_Strict):
     type: Literal["transcription"] = "transcription"
     audio: _Audio = _Audio()
-    include: list[str] | None = Field(None, max_length=0)
+    include: list[str] | None = Field(default=None, max_length=0)
     whisperjet: _Extras = _Extras()
 
     def updated(self, changes: object) -> "Settings":

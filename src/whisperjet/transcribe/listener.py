@@ -1,7 +1,9 @@
 """Decoding a live stream's windows: finals, which depend on the audio alone, and partials, when there is time."""
 
 from concurrent.futures import CancelledError, Future
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cache
 
 from whisperjet.audio.turns import TurnCutter
 from whisperjet.audio.windows import Window
@@ -14,6 +16,7 @@ from whisperjet.results import Segment, Timings
 from whisperjet.transcribe import segments
 from whisperjet.transcribe.fallback import Decoder
 from whisperjet.transcribe.language import is_sure
+from whisperjet.transcribe.live_context import Context, not_before
 from whisperjet.transcribe.phantoms import is_phantom
 from whisperjet.transcribe.plan import Plan
 from whisperjet.transcribe.speech import Speech
@@ -22,7 +25,7 @@ from whisperjet.transcribe.window import Outcome, WindowTask
 
 RECORDINGS_ONLY = ("ranges", "track", "long_form")
 PARTIAL_INTERVAL = SAMPLE_RATE // 2
-CONTEXT_TOKENS = 32
+SPARSE = 0.75
 
 
 @dataclass(frozen=True)
@@ -55,15 +58,15 @@ class Lane:
 
 
 class Listener:
-    """Carries one stream's language and latest words from window to window. Only `cancel` is for other threads."""
+    """Carries one stream's language and latest turns from window to window. Only `cancel` is for other threads."""
 
     def __init__(self, lane: Lane, plan: Plan) -> None:
         for name in RECORDINGS_ONLY:
             if getattr(plan.options, name) != getattr(Options, name):
                 raise OptionError(f"{name} is for recordings, not for live audio")
         self.plan, self.language, self.timings = plan, plan.language, Timings()
-        self._lane = lane
-        self._previous: list[int] = []
+        self._lane, self._hasty = lane, _hasty(plan)
+        self._context = Context()
         self._final: Future[Outcome] | None = None
         self._partial: Future[Outcome] | None = None
         self._partial_text, self._partial_due = "", 0
@@ -74,13 +77,7 @@ class Listener:
         self.drop_partial()
         if window is None:
             return Update("", True)
-        self._final = self._lane.submit(self._task(WindowTask), window, urgent=True)
-        try:
-            if self._cancelled:
-                raise CancelledError
-            outcome = self._final.result()
-        finally:
-            self._final.cancel()
+        outcome = self._decode(window)
         self._remember(outcome, window)
         return Update("".join(segment.text for segment in outcome.segments), True, tuple(outcome.segments))
 
@@ -95,7 +92,7 @@ class Listener:
                 self._partial_text, update = text, Update(text, False)
         due = cutter.speaking and cutter.end >= self._partial_due and not self._partial and self._lane.has_room
         if due and (window := cutter.so_far()) and len(window.samples) >= 2 * PARTIAL_INTERVAL:
-            self._partial = self._lane.submit(self._task(_Guess), window, urgent=False)
+            self._partial = self._lane.submit(self._task(_OneAttempt, self._hasty), window, urgent=False)
             self._partial_due = cutter.end + PARTIAL_INTERVAL
         return update
 
@@ -110,28 +107,72 @@ class Listener:
         for future in filter(None, (self._final, self._partial)):
             future.cancel()
 
-    def _task(self, kind: type[WindowTask]) -> WindowTask:
-        return kind(self.plan, self._lane.engine.runner, self.timings, self.language, tuple(self._previous))
+    def _decode(self, window: Window) -> Outcome:
+        """After earlier turns, the model makes words of any sound, and may skip a sentence that it has just written.
+
+        So a scrap, and a turn that gave too little text, are checked against the window alone.
+        """
+        alone = cache(lambda: self._wait(self._task(WindowTask, self.plan), window))
+        scrap = not Speech(window.speech, len(window.samples)).sustained
+        if scrap and all(_is_noise(segment, self.plan.options) for segment in alone().segments):
+            return Outcome()
+        if not (joined := self._context.continuation(self.plan, window)):
+            return alone()
+        outcome = self._wait(self._task(_OneAttempt, joined.plan), joined.window)
+        count = len(self._text(outcome))
+        if not count or (count < SPARSE * joined.expected and count < SPARSE * len(self._text(alone()))):
+            return alone()
+        return Outcome([not_before(round(window.start / SAMPLE_RATE, 3), segment) for segment in outcome.segments])
+
+    def _text(self, outcome: Outcome) -> list[int]:
+        return [token for segment in outcome.segments for token in segment.tokens if token not in self.plan.times]
+
+    def _task(self, kind: type[WindowTask], plan: Plan) -> WindowTask:
+        return kind(plan, self._lane.engine.runner, self.timings, self.language)
+
+    def _wait(self, task: WindowTask, window: Window) -> Outcome:
+        self._final = self._lane.submit(task, window, urgent=True)
+        try:
+            if self._cancelled:
+                raise CancelledError
+            return self._final.result()
+        finally:
+            self._final.cancel()
 
     def _remember(self, outcome: Outcome, window: Window) -> None:
         speech, detection = Speech(window.speech, len(window.samples)), outcome.detection
-        if detection and not self.plan.options.multilingual and is_sure(detection, speech):
+        if detection and outcome.segments and not self.plan.options.multilingual and is_sure(detection, speech):
             self.language = detection.language
         # Text in a language that is still open would pull the next window towards it.
         if self.language is None or any(each.temperature > PROMPT_RESET_TEMPERATURE for each in outcome.segments):
-            self._previous = []
+            self._context = Context()
         else:
-            tokens = [token for each in outcome.segments for token in each.tokens if token not in self.plan.times]
-            self._previous = (self._previous + tokens)[-CONTEXT_TOKENS:]
+            self._context.add(window, self._text(outcome))
 
 
-class _Guess(WindowTask):
-    """One attempt, with no fallback and no word times."""
+def _is_noise(segment: Segment, options: Options) -> bool:
+    """A cry that would pass unwritten beside a file's speech is a turn of its own, so it gets half the doubt."""
+    least, most = options.logprob_threshold, options.no_speech_threshold
+    return least is not None and most is not None and segment.avg_logprob < least and segment.no_speech_prob > most / 2
+
+
+def _hasty(plan: Plan) -> Plan:
+    """For partials: one hypothesis, and no times."""
+    hasty = copy(plan)
+    hasty.options = replace(
+        plan.options, word_timestamps=False, beam_size=1, patience=1, best_of=1, length_penalty=None
+    )
+    hasty.timestamps, hasty.sequences = False, 1
+    return hasty
+
+
+class _OneAttempt(WindowTask):
+    """No fallback: it gives nothing unless its first attempt passes every check."""
 
     def _pass(self, window: Window, language: str, done: list[Segment], seamless: bool) -> Script[int | None]:
         plan, speech = self.plan, Speech(window.speech, len(window.samples))
-        attempt = yield from Decoder(plan, language, 0, self.previous).first()
-        drafts = segments.read_drafts(plan, attempt) if attempt.passed and not attempt.silent else []
+        attempt = yield from Decoder(plan, language, 0).first()
+        drafts = segments.read_drafts(plan, attempt) if attempt.passed and attempt.ended and not attempt.silent else []
         if drafts and not (yield from is_phantom(plan, language, drafts, attempt, speech)):
-            done += segments.finish(plan, drafts, attempt, language, speech, window.start / SAMPLE_RATE)
+            done += yield from self._finish(drafts, attempt, language, speech, window.start / SAMPLE_RATE)
         return None
