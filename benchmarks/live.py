@@ -79,9 +79,9 @@ def main() -> None:
     parser.add_argument("dataset", help="LibriSpeech, whose chapters are joined")
     parser.add_argument("-m", "--model", default="base")
     parser.add_argument("--chapters", type=int, default=10)
-    parser.add_argument("--chapter-seconds", type=float, default=60)
+    parser.add_argument("--chapter-seconds", type=float, default=180)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 4, 8, 12], help="tried until one is late")
-    parser.add_argument("--seconds", type=float, default=22, help="of each paced run")
+    parser.add_argument("--seconds", type=float, default=20, help="of each paced run")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         joined = chapters(read_dataset(args.dataset), Path(folder), args.chapters, args.chapter_seconds)
