@@ -7,7 +7,8 @@ from itertools import cycle
 from pathlib import Path
 
 import workloads
-from contestants import OURS, Contestant, Entry
+from contestants import Contestant
+from entries import OURS, Entry
 from race import cores
 
 from whisperjet.evaluate.datasets import read_dataset

@@ -18,7 +18,9 @@ from typing import Any
 
 import peers
 import workloads
-from contestants import OURS, SETTINGS, UNTIMED, Contestant, ContestantError, Entry, Lap
+from contestants import Contestant, ContestantError, Lap
+from entries import BY_NAME, OURS, SETTINGS, Entry
+from limit import limit_seconds
 from workloads import Recording
 
 from whisperjet.errors import WhisperjetError
@@ -26,6 +28,7 @@ from whisperjet.evaluate.datasets import read_dataset
 from whisperjet.evaluate.scoring import conventions, error_rate, score
 
 PEERS = [engine for engine in SETTINGS if engine != OURS]
+WORKLOADS = ("clips", "long", "singles", "short")
 
 
 @dataclass
@@ -75,7 +78,7 @@ def finalists(records: Sequence[Record]) -> list[Record]:
     return [record for record in finished if record.entry.engine == OURS] + fastest
 
 
-def standings(records: Sequence[Record], recordings: Sequence[Recording]) -> list[dict[str, Any]]:
+def standings(records: Sequence[Record], recordings: Sequence[Recording], language: str = "en") -> list[dict[str, Any]]:
     audio = sum(recording.seconds for recording in recordings)
     to_beat = min((each.seconds for each in finalists(records) if each.entry.engine != OURS), default=None)
     rows = []
@@ -89,7 +92,7 @@ def standings(records: Sequence[Record], recordings: Sequence[Recording]) -> lis
                 "seconds": [lap.seconds for lap in record.laps],
                 "rtfx": audio / record.seconds,
                 "ratio": to_beat and to_beat / record.seconds,
-                "error_rate": error_rate([score(a.text, b, *conventions(record.entry.language)) for a, b in pairs]),
+                "error_rate": error_rate([score(a.text, b, *conventions(language)) for a, b in pairs]),
                 "peak_mb": last.peak_mb,
             }
         rows.append(row)
@@ -109,15 +112,15 @@ def table(rows: Sequence[dict[str, Any]], metric: str) -> str:
     return "\n".join(lines)
 
 
-def enter(args: argparse.Namespace, model: str, names: Sequence[str], n_files: int) -> list[Entry]:
+def enter(args: argparse.Namespace, model: str, names: Sequence[str], n_files: int, singly: bool) -> list[Entry]:
     """Settings with workers are tried only where there are files and cores to share out."""
-    entries = []
+    entries, language = [], None if args.detect else args.language
     for name in names:
         engine, _, chosen = name.partition(":")
         source = model if engine == OURS else str(peers.prepare(engine, model, args.cache))
         for setting in [chosen] if chosen else SETTINGS[engine]:
-            entry = Entry(engine, setting, source, args.threads, args.language, args.beam_size, args.word_timestamps)
-            if chosen or not setting.endswith("workers") or min(n_files, args.threads) > 1:
+            entry = Entry(engine, setting, source, args.threads, language, args.beam_size, args.word_timestamps, singly)
+            if not setting.endswith("workers") or (min(n_files, args.threads) > 1 and not singly):
                 entries.append(entry)
     return list(dict.fromkeys(entries))
 
@@ -128,22 +131,32 @@ def run(args: argparse.Namespace, scratch: Path) -> list[dict[str, Any]]:
     if not clips:
         sys.exit(f"{args.dataset} holds no files of 30 s or less")
     warm_up = min(clips, key=lambda clip: clip.seconds).path
-    loads = {"clips": (clips, args.clip_engines)}
-    if "long" in args.workload:
+    loads = {"clips": (clips, args.clip_engines), "singles": (clips[::2], args.clip_engines)}
+    if "short" in args.workload:
+        loads["short"] = workloads.shortest(utterances, 4), args.clip_engines
+    if args.recording:
+        loads["long"] = [workloads.stored(args.recording)], args.long_engines
+    elif "long" in args.workload:
         loads["long"] = workloads.chapters(utterances, scratch, args.long_files, args.long_seconds), args.long_engines
     results = []
     for model in args.model:
         for workload in args.workload:
             recordings, names = loads[workload]
-            entries = enter(args, model, names or args.engines, len(recordings))
+            entries = enter(args, model, names or args.engines, len(recordings), workload in ("singles", "short"))
             if workload == args.workload[0]:
                 # Conversion and compilation happen once, and not in a process whose memory is measured.
                 race([entry for entry in entries if entry.engine == OURS][:1], [warm_up], warm_up, rounds=1)
             records = race(entries, [recording.path for recording in recordings], warm_up, args.rounds)
-            audio, rows = sum(recording.seconds for recording in recordings), standings(records, recordings)
+            audio, rows = (
+                sum(recording.seconds for recording in recordings),
+                standings(records, recordings, args.language),
+            )
             mode = f"beam {args.beam_size}" + ", word timestamps" * args.word_timestamps
             print(f"\n### {model}, {workload}: {len(recordings)} files, {audio:.0f} s, {mode}, {args.threads} cores\n")
             print(table(rows, conventions(args.language)[0]), flush=True)
+            if args.peak:
+                limit = audio / limit_seconds(model, recordings, args.beam_size, args.peak * 1e9 * args.threads)
+                print(f"- The limit for whisperjet's multiplications alone is {limit:.1f} RTFx", flush=True)
             results.append(
                 {"model": model, "workload": workload, "files": len(recordings), "audio_seconds": audio, "rows": rows}
             )
@@ -153,20 +166,23 @@ def run(args: argparse.Namespace, scratch: Path) -> list[dict[str, Any]]:
 
 
 def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    names = [*SETTINGS, *(f"{engine}:{setting}" for engine, settings in SETTINGS.items() for setting in settings)]
-    names.append(UNTIMED)
+    known = (*SETTINGS.items(), *BY_NAME.items())
+    names = [*SETTINGS, *(f"{engine}:{setting}" for engine, settings in known for setting in settings)]
     engines: dict[str, Any] = {"nargs": "+", "choices": names, "metavar": "ENGINE[:SETTING]"}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("dataset", type=Path, help="a folder of *.trans.txt files and their recordings")
     add("-m", "--model", nargs="+", default=["base"], help="size names or Hugging Face ids")
-    add("--workload", nargs="+", choices=["clips", "long"], default=["clips", "long"], help="which races to run")
+    add("--workload", nargs="+", choices=WORKLOADS, default=["clips", "long"], help="which races to run")
     add("--language", default="en", help="a language code")
+    add("--detect", action="store_true", help="don't tell the engines the language")
     add("--beam-size", type=_positive, default=1, help="1 is greedy")
     add("--word-timestamps", action="store_true", help="time every word too")
     add("--clip-seconds", type=_positive, default=180, help="seconds of clips in all")
     add("--long-seconds", type=_positive, default=240, help="seconds of each long recording, at most a chapter")
     add("--long-files", type=_positive, default=1, help="long recordings")
+    add("--recording", type=Path, help="the long recording, with its words in a .txt file beside it")
+    add("--peak", type=float, help="a core's most int8 multiply-adds a second, in billions, to give the limit")
     add("--rounds", type=_positive, default=3, help="the median is reported")
     add("--threads", type=_positive, default=len(cores()), help="cores for every engine")
     add("--engines", **engines, default=list(SETTINGS), help=f"any of {', '.join(names)}")

@@ -19,7 +19,7 @@ from itertools import cycle
 from pathlib import Path
 
 import workloads
-from serve import PATH, Server, form, running
+from server import PATH, Server, form, running
 
 from whisperjet.evaluate.datasets import read_dataset
 

@@ -1,5 +1,6 @@
 """What is raced: a set of short clips, and chapters joined into long recordings."""
 
+import math
 import wave
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,14 @@ def clips(utterances: Sequence[Utterance], seconds: float) -> list[Recording]:
         if isinstance(audio, Path) and (length := len(read_audio(audio))) <= WINDOW_SAMPLES:
             chosen.append(Recording(audio, utterance.text, length / SAMPLE_RATE))
     return chosen
+
+
+def shortest(utterances: Sequence[Utterance], count: int) -> list[Recording]:
+    return clips(sorted(utterances, key=lambda utterance: len(utterance.text))[:count], math.inf)
+
+
+def stored(path: Path) -> Recording:
+    return Recording(path, path.with_suffix(".txt").read_text("utf-8"), len(read_audio(path)) / SAMPLE_RATE)
 
 
 def chapters(utterances: Sequence[Utterance], folder: Path, count: int | None, seconds: float) -> list[Recording]:
