@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -74,6 +75,7 @@ def test_every_option_is_a_flag():
         (["transcribe", "--sample", "-f", "docx"], "'docx' is not one of"),
         (["transcribe", "--sample", "-f", "srt,vtt"], "--output-dir"),
         (["transcribe", CLIPS, "-f", "srt"], "--output-dir"),
+        (["transcribe", CLIPS, "--ray", "local"], "--output-dir"),
         (["transcribe", "--sample", "--line-width", "20"], "need srt or vtt"),
         (["encode", SAMPLE_PATH, "-o", "states.wav"], ".npy or .npz"),
         (["convert", "tiny", "base", "-o", "out"], "one can be converted at a time"),
@@ -161,10 +163,25 @@ def test_a_folder_with_namesakes_and_bad_files(tmp_path):
     expected = {
         f"{stem}.{kind}" for stem in ("cut", "talk.flac", "talk.wav") for kind in ("txt", "srt", "vtt", "tsv", "json")
     }
-    assert {path.name for path in out.iterdir()} == expected
+    assert {path.name for path in out.iterdir()} == expected | {".whisperjet", "whisperjet-failures.csv"}
     assert says((out / "talk.wav.txt").read_text())
     assert says((out / "talk.flac.txt").read_text(), "Good morning")
     assert "morning train" in (out / "cut.srt").read_text()
+    again = tiny("transcribe", folder, "-f", "all", "-o", out, status=1)
+    assert sorted(errors(again)) == sorted([bad, cut])
+    assert "4 of 4 files (3 already done, 1 failed)" in again.stderr
+
+
+def test_standard_input_is_never_taken_as_done(tmp_path):
+    for path, text in ((SAMPLE_PATH, SAMPLE_TEXT), (CLIPS / "morning.flac", "Good morning")):
+        tiny("transcribe", "-", "-o", tmp_path, input=path.read_bytes())
+        assert says((tmp_path / "stdin.txt").read_text(), text)
+
+
+def test_a_log_gets_lines_of_progress(tmp_path, monkeypatch):
+    monkeypatch.setattr("whisperjet.cli.terminal.LOG_SECONDS", 0)
+    log = tiny("transcribe", CLIPS / "manifest.jsonl", "-o", tmp_path).stderr
+    assert re.search(r"Transcribing: 2 of 4 files, 0\.00 h of audio, 0:\d\d:\d\d left\n", log)
 
 
 def test_several_transcripts_on_standard_output_are_told_apart():
@@ -181,6 +198,8 @@ def test_stages_chain_through_files(tmp_path):
     tiny("encode", mel, "-o", states)
     assert (np.load(mel).shape, np.load(states)["states"].shape) == ((80, 3000), (1500, 384))
     assert says(tiny("decode", states).stdout)
+    tiny("decode", states, "-o", tmp_path)
+    assert says((tmp_path / "states.txt").read_text())
     [line] = errors(tiny("decode", mel, status=1))
     assert "3000" in line and "384" in line
     assert "overwrite" in tiny("encode", mel, "-o", mel, status=2).stderr

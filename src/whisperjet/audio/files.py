@@ -1,6 +1,7 @@
 """Finding the recordings in a folder."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from whisperjet.errors import AudioError
@@ -11,13 +12,18 @@ _VIDEO = "3g2 3gp asf avi flv m2ts m4v mkv mov mp4 mpeg mpg mts mxf ogv rm rmvb 
 MEDIA_SUFFIXES = frozenset(f".{suffix}" for suffix in f"{_AUDIO} {_VIDEO}".split())
 
 
-def find_recordings(folder: str | os.PathLike[str]) -> list[Path]:
-    """The audio and video files in and below a folder, sorted. Hidden files and folders are left out."""
+def find_recordings(folder: str | os.PathLike[str], unreadable: Callable[[OSError], None] | None = None) -> list[Path]:
+    """The recordings in and below a folder, sorted. A folder that can't be listed is an error, or `unreadable`'s."""
     found = []
-    for parent, folders, names in os.walk(folder, onerror=_refuse):
+    for parent, folders, names in os.walk(folder, onerror=unreadable or _refuse):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(path for path in found if path.suffix.lower() in MEDIA_SUFFIXES)
+        found += [Path(parent, name) for name in names if is_recording(name)]
+    return sorted(found)
+
+
+def is_recording(name: str) -> bool:
+    """Whether a relative name is that of an audio or video file. Hidden files and folders hold none."""
+    return os.path.splitext(name)[1].lower() in MEDIA_SUFFIXES and "/." not in f"/{name}"
 
 
 def _refuse(error: OSError) -> None:

@@ -9,10 +9,14 @@ from whisperjet.cli.flags import Group, changed
 from whisperjet.cli.inputs import audio_of, require_file
 from whisperjet.cli.models import ModelFlags, check_before_download
 from whisperjet.cli.terminal import Terminal
-from whisperjet.cli.transcribe import Formats, LayoutFlags, OutputDir, Outputs, chosen_formats
+from whisperjet.cli.transcribe import Formats, LayoutFlags, chosen_formats, require_writable
 from whisperjet.options import Options
+from whisperjet.transcribe.writers import render, write_text
 
 ArrayFile = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The .npy or .npz file to write.")]
+OutputDir = Annotated[
+    Path | None, typer.Option("--output-dir", "-o", metavar="DIR", help="Write DIR/<stem>.<format>, and print nothing.")
+]
 WindowOptions = Annotated[Options, Group("Decoding", omit=("ranges", "track", "vad", "padding", "long_form"))]
 
 
@@ -63,13 +67,16 @@ def decode(
     formats = chosen_formats(format, output_dir, layout)
     states = load_array(source, "states")
     check_before_download(choice.model, options)
-    outputs = Outputs([source], formats, output_dir, layout, terminal)
+    if output_dir:
+        require_writable(output_dir)
     with choice.load(terminal, only="decoder") as model:
         result = model.decode(model.cross(states), **changed(options))
-    outputs.begin(0)
-    for segment in result.segments:
-        outputs.add(segment)
-    outputs.finish(result)
+    for each in formats:
+        text = render(result, each, layout, str(source))
+        if output_dir:
+            write_text(output_dir / f"{source.stem}.{each}", text)
+        else:
+            terminal.write(text)
 
 
 def _check(source: Path, output: Path) -> None:

@@ -2,13 +2,22 @@
 
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, Task, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 from whisperjet.transcribe.subtitles import one_line
+
+LOG_SECONDS = 30
+
+
+class _Detail(TimeRemainingColumn):
+    def render(self, task: Task) -> Text:
+        return Text(str(task.fields["detail"])) if "detail" in task.fields else super().render(task)
 
 
 class Terminal:
@@ -21,7 +30,7 @@ class Terminal:
             TextColumn("{task.description}", markup=False),
             BarColumn(),
             TaskProgressColumn(),
-            TimeRemainingColumn(),
+            _Detail(),
             console=console,
             transient=True,
             redirect_stdout=False,
@@ -30,6 +39,7 @@ class Terminal:
         self._drawing = console.is_interactive
         self._tasks: dict[str, TaskID] = {}
         self._lock = threading.RLock()
+        self._logged = time.monotonic()
 
     def update(self, task: str, done: float, total: float | None) -> None:
         with self._lock:
@@ -41,11 +51,21 @@ class Terminal:
                 self._tasks[task] = self._bars.add_task(one_line(task), completed=int(done), total=total)
                 self._bars.start()
 
+    def status(self, task: str, share: float, detail: object) -> None:
+        """A bar with `detail` beside it or, where there is no terminal, a line for the log now and then."""
+        with self._lock:
+            self.update(task, share, 1)
+            if task in self._tasks:
+                self._bars.update(self._tasks[task], detail=detail)
+            elif not self._drawing and time.monotonic() - self._logged >= LOG_SECONDS:
+                self._logged = time.monotonic()
+                self.note(f"{task}: {detail}")
+
     def note(self, message: str) -> None:
         with self._clear_of_bars():
             print(one_line(message), file=sys.stderr, flush=True)
 
-    def fail(self, problem: Exception | str) -> None:
+    def fail(self, problem: object) -> None:
         """Says what went wrong. The command goes on, and will exit with status 1."""
         if isinstance(problem, OSError) and problem.filename and problem.strerror:
             problem = f"{problem.filename}: {problem.strerror}"

@@ -1,22 +1,19 @@
 """`whisperjet transcribe`."""
 
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-import whisperjet
 from whisperjet.cli.flags import Group, changed
-from whisperjet.cli.inputs import STDIN, audio_of, find_inputs, output_stems
 from whisperjet.cli.models import ModelFlags, check_before_download
 from whisperjet.cli.terminal import Terminal
 from whisperjet.errors import AudioError
 from whisperjet.options import Options
 from whisperjet.results import Result, Segment
 from whisperjet.transcribe.subtitles import Layout, one_line
-from whisperjet.transcribe.writers import WRITERS, render, write_text
+from whisperjet.transcribe.writers import WRITERS
 
 TASK = "Transcribing"
 
@@ -29,21 +26,27 @@ Formats = Annotated[
         help="By default txt. Repeat it, list several with commas, or say all.",
     ),
 ]
-OutputDir = Annotated[
-    Path | None, typer.Option("--output-dir", "-o", metavar="DIR", help="Write DIR/<stem>.<format>, and print nothing.")
-]
 LayoutFlags = Annotated[Layout, Group("Subtitles")]
 
 
 def transcribe(
     inputs: Annotated[
-        list[Path] | None,
-        typer.Argument(metavar="INPUT", readable=False, help="Audio or video files, folders, or - for standard input."),
+        list[str] | None,
+        typer.Argument(metavar="INPUT", help="Recordings, folders or manifests, by path or URL; - is standard input."),
     ] = None,
     *,
     sample: Annotated[bool, typer.Option("--sample", help="Transcribe the clip that ships with whisperjet.")] = False,
     format: Formats = None,
-    output_dir: OutputDir = None,
+    output_dir: Annotated[
+        str | None,
+        typer.Option("--output-dir", "-o", metavar="DIR", help="Write DIR/<stem>.<format>, skipping what is done."),
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace transcripts that were edited, and other files in their way.")
+    ] = False,
+    ray: Annotated[
+        str | None, typer.Option(metavar="local|auto|HOST:PORT", help="Run on Ray, with an engine per GPU or node.")
+    ] = None,
     choice: ModelFlags,
     options: Annotated[Options, Group("Transcription")],
     layout: LayoutFlags,
@@ -52,30 +55,22 @@ def transcribe(
     """Transcribe recordings."""
     from whisperjet.audio.sample import SAMPLE_PATH
 
-    names = [SAMPLE_PATH] * sample + (inputs or [])
+    names = [str(SAMPLE_PATH)] * sample + (inputs or [])
     if not names:
         raise typer.BadParameter("name a recording or a folder, or try --sample", param_hint="INPUT")
+    if not output_dir and (overwrite or ray or output_dir == ""):
+        raise typer.BadParameter("name a folder, which --ray and --overwrite need", param_hint="--output-dir")
     formats = chosen_formats(format, output_dir, layout)
-    paths = find_inputs(names, terminal)
-    if not paths:
-        return
     check_before_download(choice.model, options)
-    outputs = Outputs(paths, formats, output_dir, layout, terminal)
-    with choice.load(terminal) as model:
-        transcriptions = model.stream_many(map(audio_of, paths), **changed(options))
-        for index, transcription in enumerate(transcriptions):
-            try:
-                result = _follow(transcription, outputs, index, terminal)
-            except AudioError as error:
-                terminal.fail(_about(paths[index], str(error)))
-                continue
-            if result.damage:
-                terminal.fail(_about(paths[index], f"{result.damage}; the transcript holds what could be read"))
-            elif not result.text:
-                terminal.note(_about(paths[index], "no speech was found"))
+    if output_dir is None:
+        _print_all(names, formats[0], choice, options, layout, terminal)
+        return
+    loading = vars(choice) | {"memory": choice.memory and choice.memory * 10**6}
+    job = {"formats": formats, "layout": layout, "overwrite": overwrite, "ray": ray}
+    _write_all(names, output_dir, job | loading | changed(options), terminal)
 
 
-def chosen_formats(flags: list[str] | None, output_dir: Path | None, layout: Layout) -> list[str]:
+def chosen_formats(flags: list[str] | None, output_dir: Path | str | None, layout: Layout) -> list[str]:
     names = [name.strip().lower() for flag in flags or ["txt"] for name in flag.split(",")]
     for name in sorted(set(names) - {*WRITERS, "all"}):
         raise typer.BadParameter(f"{name!r} is not one of {', '.join(WRITERS)}", param_hint="--format")
@@ -87,61 +82,76 @@ def chosen_formats(flags: list[str] | None, output_dir: Path | None, layout: Lay
     return formats
 
 
-class Outputs:
-    """Where the transcripts of some inputs go: to files when each is complete, or to standard output as it grows."""
+class Printer:
+    """One recording's transcript, on standard output as it grows."""
 
-    def __init__(
-        self, paths: Sequence[Path], formats: list[str], folder: Path | None, layout: Layout, terminal: Terminal
-    ) -> None:
-        self.paths, self._formats, self._layout, self._terminal = paths, formats, layout, terminal
-        self._stems = None if folder is None else output_stems(paths, folder, formats)
-        if folder is not None:
-            require_writable(folder)
-        elif len(paths) > 1 and formats[0] not in ("txt", "json"):
-            raise typer.BadParameter(f"{formats[0]} for several recordings needs --output-dir", param_hint="--format")
-
-    def begin(self, index: int) -> None:
-        self._index, self._name = index, str(self.paths[index])
-        self._writer = WRITERS[self._formats[0]](self._layout, self._name)
+    def __init__(self, name: str, format: str, layout: Layout, terminal: Terminal, titled: bool = False) -> None:
+        self._writer, self._terminal = WRITERS[format](layout, name), terminal
         # Nothing is printed for a recording until it has proved readable.
-        titled = len(self.paths) > 1 and self._formats == ["txt"]
-        self._header = f"==> {one_line(self._name)} <==\n" if titled else self._writer.header
+        self._header = f"==> {one_line(name)} <==\n" if titled else self._writer.header
 
     def add(self, segment: Segment) -> None:
-        if self._stems is None:
-            self._print(self._writer.add(segment))
+        self._print(self._writer.add(segment))
 
     def finish(self, result: Result) -> None:
-        if self._stems is None:
-            self._print(self._writer.finish(result))
-            return
-        for format in self._formats:
-            try:
-                write_text(
-                    Path(f"{self._stems[self._index]}.{format}"), render(result, format, self._layout, self._name)
-                )
-            except OSError as error:
-                self._terminal.fail(error)
+        self._print(self._writer.finish(result))
 
     def _print(self, text: str) -> None:
         self._terminal.write(self._header + text)
         self._header = ""
 
 
-def _follow(transcription: "whisperjet.Transcription", outputs: Outputs, index: int, terminal: Terminal) -> Result:
-    def show_progress() -> None:
-        expected = transcription.expected_duration
-        share = min(0.999, transcription.position / expected) if expected else 0
-        terminal.update(TASK, index + share, len(outputs.paths) if expected or len(outputs.paths) > 1 else None)
+def _print_all(
+    names: list[str], format: str, choice: ModelFlags, options: Options, layout: Layout, terminal: Terminal
+) -> None:
+    from whisperjet.archive.locations import locate
+    from whisperjet.archive.reading import damage_problem, share_done, transcribe_each
+    from whisperjet.archive.sources import find_sources
+    from whisperjet.archive.tally import Failure
 
-    outputs.begin(index)
-    show_progress()
-    for segment in transcription:
-        outputs.add(segment)
-        show_progress()
-    result = transcription.result()
-    outputs.finish(result)
-    return result
+    locations = [source.location for source in find_sources(list(map(locate, names)), terminal.fail)]
+    if not locations:
+        return
+    if (several := len(locations) > 1) and format not in ("txt", "json"):
+        raise typer.BadParameter(f"{format} for several recordings needs --output-dir", param_hint="--format")
+    with choice.load(terminal) as model:
+        for index, transcription in transcribe_each(model, enumerate(locations), changed(options)):
+            location = locations[index]
+            printer = Printer(str(location), format, layout, terminal, titled=several and format == "txt")
+            terminal.update(TASK, index, len(locations) if several else None)
+            try:
+                for segment in transcription:
+                    printer.add(segment)
+                    known = several or transcription.expected_duration
+                    terminal.update(TASK, index + share_done(transcription), len(locations) if known else None)
+                printer.finish(result := transcription.result())
+            except AudioError as error:
+                terminal.fail(Failure.of(location, error))
+                continue
+            if problem := damage_problem(result.damage):
+                terminal.fail(Failure.of(location, problem))
+            elif not result.text:
+                terminal.note(str(Failure.of(location, "no speech was found")))
+
+
+def _write_all(names: list[str], folder: str, keywords: dict[str, Any], terminal: Terminal) -> None:
+    from whisperjet.archive import Tally, transcribe_archive
+    from whisperjet.archive.locations import locate
+    from whisperjet.archive.store import REPORT
+
+    said = 0
+
+    def watch(tally: Tally) -> None:
+        nonlocal said
+        for failure in tally.failures[said:]:
+            terminal.fail(failure)
+        said = len(tally.failures)
+        if tally.files:
+            terminal.status(TASK, tally.share, tally)
+
+    tally = transcribe_archive(names, folder, **keywords, progress=terminal, watch=watch)
+    if tally.files > 1 or tally.skipped:
+        terminal.note(f"{tally}" + (f"; see {locate(folder) / REPORT}" if tally.failures else ""))
 
 
 def require_writable(folder: Path) -> None:
@@ -152,8 +162,3 @@ def require_writable(folder: Path) -> None:
     except OSError as error:
         reason = "it is a file" if folder.is_file() else error.strerror
         raise OSError(f"can't write to the folder {folder}: {reason}") from error
-
-
-def _about(path: Path, message: str) -> str:
-    name = "<stdin>" if path == STDIN else str(path)
-    return message if message.startswith((name, repr(name))) else f"{name}: {message}"

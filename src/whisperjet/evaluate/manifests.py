@@ -8,12 +8,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from whisperjet.audio.files import MEDIA_SUFFIXES
 from whisperjet.evaluate.utterance import DatasetError, Utterance, checked_span, read_text
 
 # The accepted names of each column, best first.
 AUDIO = ("audio", "audio_filepath", "audio_path", "audio_file", "path", "file", "file_name", "filename", "wav")
 TEXT = ("text", "sentence", "transcript", "transcription", "reference", "normalized_text")
 ID = ("id", "utt_id", "utterance_id")
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+LIST_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".lst", ".list")
 
 Row = tuple[int, dict[str, Any]]
 """A line number, and the values by column."""
@@ -24,7 +28,23 @@ def read_json_lines(path: Path) -> list[Utterance]:
 
 
 def read_table(path: Path) -> list[Utterance]:
-    return [_utterance(path, *row) for row in _table_rows(path)]
+    lines = _lines(path)
+    if not (header := _find_header(path, lines, (AUDIO, TEXT))):
+        raise DatasetError(f"{path} has no header row with an 'audio' and a 'text' column")
+    return [_utterance(path, *row) for row in _table_rows(path, lines, *header)]
+
+
+def read_file_list(path: Path, suffix: str) -> list[str]:
+    """The recordings that a manifest names. It needs no transcripts, and may be a plain list with one on each line."""
+    if suffix.lower() in JSON_SUFFIXES:
+        rows = _json_rows(path)
+    elif header := _find_header(path, lines := _lines(path), (AUDIO,)):
+        rows = _table_rows(path, lines, *header)
+    else:
+        rows = _plain_rows(path, lines)
+    if not (names := [_audio(row, f"{path}, line {number}") for number, row in rows]):
+        raise DatasetError(f"{path} names no recordings")
+    return names
 
 
 def column_key(name: str) -> str:
@@ -50,9 +70,23 @@ def _json_rows(path: Path) -> Iterator[Row]:
         yield number, row
 
 
-def _table_rows(path: Path) -> Iterator[Row]:
-    lines = [line.rstrip(" \n") + "\n" for line in read_text(path).split("\n")]
-    at, delimiter, header = _find_header(path, lines)
+def _lines(path: Path) -> list[str]:
+    return [line.rstrip(" \n") + "\n" for line in read_text(path).split("\n")]
+
+
+def _plain_rows(path: Path, lines: list[str]) -> Iterator[Row]:
+    """Spreadsheets and "Copy as path" put names in quotes."""
+    names = [line.strip() for line in lines]
+    names = [name[1:-1].replace('""', '"') if re.fullmatch('".*"', name) else name for name in names]
+    listed = [(number, name) for number, name in enumerate(names, 1) if name and not name.startswith("# ")]
+    if listed and not any(
+        PureWindowsPath(name.partition("?")[0]).suffix.lower() in MEDIA_SUFFIXES for _, name in listed
+    ):
+        raise DatasetError(f"{path} is not a list of recordings, and has no header row with an 'audio' column")
+    return ((number, {"audio": name}) for number, name in listed)
+
+
+def _table_rows(path: Path, lines: list[str], at: int, delimiter: str, header: list[str]) -> Iterator[Row]:
     width = max(column for column, name in enumerate(header, 1) if name)
     for number, cells in _records(path, lines[at + 1 :], delimiter, at + 1):
         cells = [cell.strip() for cell in cells]
@@ -63,19 +97,19 @@ def _table_rows(path: Path) -> Iterator[Row]:
         yield number, dict(zip(header, cells, strict=False))
 
 
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The first line that names both columns, below any titles. It also settles the delimiter."""
+def _find_header(path: Path, lines: list[str], needed: Iterable[tuple[str, ...]]) -> tuple[int, str, list[str]] | None:
+    """The first line that names the needed columns, below any titles. It also settles the delimiter."""
     for at, line in enumerate(lines[:50]):
-        for delimiter in ",;\t|":
+        for delimiter in sorted(",;\t|", key=lambda each: each not in line):
             header = [cell.strip() for cell in next(csv.reader([line[:10_000]], delimiter=delimiter), [])]
-            audio, text = find_column(header, AUDIO), find_column(header, TEXT)
-            if audio and text:
+            found = [find_column(header, accepted) or "" for accepted in needed]
+            if all(found):
                 keys = [column_key(name) for name in header]
-                for name in (audio, text):
+                for name in found:
                     if keys.count(column_key(name)) > 1:
                         raise DatasetError(f"{path}, line {at + 1}: two columns are named {name!r}")
                 return at, delimiter, header
-    raise DatasetError(f"{path} has no header row with an 'audio' and a 'text' column")
+    return None
 
 
 def _records(path: Path, lines: list[str], delimiter: str, skipped: int) -> list[tuple[int, list[str]]]:
@@ -95,16 +129,21 @@ def _records(path: Path, lines: list[str], delimiter: str, skipped: int) -> list
 
 def _utterance(path: Path, line: int, row: dict[str, Any]) -> Utterance:
     where = f"{path}, line {line}"
-    audio, text = _value(row, AUDIO), _value(row, TEXT)
-    if not (isinstance(audio, str) and audio.strip()):
-        raise DatasetError(f"{where}: no file is named under 'audio'")
+    audio, text = _audio(row, where), _value(row, TEXT)
     if not isinstance(text, str | int | float):
         raise DatasetError(f"{where}: there is no transcript under 'text'")
-    audio, span = audio.strip(), _span(row, where)
+    span = _span(row, where)
     name = _value(row, ID)
     if name in (None, ""):
         name = PureWindowsPath(audio).stem + (f"-{span[0]:g}" if span else "")
-    return Utterance(str(name).strip(), str(text), path.parent / audio.replace("\\", "/"), span)
+    return Utterance(str(name).strip(), str(text), path.parent / audio, span)
+
+
+def _audio(row: dict[str, Any], where: str) -> str:
+    audio = _value(row, AUDIO)
+    if not (isinstance(audio, str) and audio.strip()):
+        raise DatasetError(f"{where}: no file is named under 'audio'")
+    return audio.strip().replace("\\", "/")
 
 
 def _span(row: dict[str, Any], where: str) -> tuple[float, float] | None:
