@@ -44,6 +44,7 @@ def run(
         access_log=False,
         server_header=False,
         ws_max_size=_MESSAGE_BYTES,
+        ws_ping_timeout=None,  # A pong waits behind any audio that has not been read yet.
         ws_per_message_deflate=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_LAST_BYTES_SECONDS,

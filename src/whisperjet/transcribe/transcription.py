@@ -16,14 +16,13 @@ from whisperjet.engine.engine import Engine
 from whisperjet.errors import AudioError, TooLargeError
 from whisperjet.results import Result, Segment, Timings
 from whisperjet.transcribe.fallback import Detection
+from whisperjet.transcribe.language import is_sure
 from whisperjet.transcribe.plan import Plan
 from whisperjet.transcribe.sequential import Seeker
 from whisperjet.transcribe.speech import Speech
 from whisperjet.transcribe.window import Outcome, WindowTask
 
 T = TypeVar("T")
-CONFIDENT, CERTAIN = 0.5, 0.9
-"""The probability at which a window's language holds for the rest: with sustained speech, and with only scraps."""
 PROMPT_RESET_TEMPERATURE = 0.5
 TURN_SECONDS = 0.05
 """How long a reader keeps its core before it lets another have a turn."""
@@ -182,7 +181,8 @@ class Transcription:
                 self._room.release()
 
         def on_detected(detection: Detection) -> None:
-            self._consider(detection, Speech(window.speech, len(window.samples)))
+            if is_sure(detection, Speech(window.speech, len(window.samples))) and not self._plan.options.multilingual:
+                self._settled = detection
             detected.set()
 
         def on_done(_: object) -> None:
@@ -214,12 +214,6 @@ class Transcription:
             raise
         future.add_done_callback(on_done)
         return future, None if language else detected
-
-    def _consider(self, detection: Detection, speech: Speech) -> None:
-        """Music or a cough at the start must not decide the language of an hour of speech."""
-        sure = detection.probabilities[detection.language] >= (CONFIDENT if speech.sustained else CERTAIN)
-        if sure and detection.no_speech_prob < CONFIDENT and not self._plan.options.multilingual:
-            self._settled = detection
 
     def _collectable(self) -> bool:
         with self._changed:
