@@ -17,6 +17,7 @@ from whisperjet.model import Model
 from whisperjet.options import Options
 from whisperjet.progress import SILENT, Progress
 from whisperjet.results import Result
+from whisperjet.transcribe.alignment import softmax
 from whisperjet.transcribe.plan import Plan
 
 KL_BOUND = 0.0015
@@ -98,7 +99,7 @@ def pinned_positions(model: Model, speech: np.ndarray) -> tuple[int, ...]:
         if name.endswith(".qkv"):
             queries, keys, _ = qkv.reshape(N_AUDIO_CTX, 3, -1, HEAD_SIZE).transpose(1, 2, 0, 3)
             scores = (queries[:, :heard] @ keys.transpose(0, 2, 1)).reshape(-1, N_AUDIO_CTX) / HEAD_SIZE**0.5
-            received[:] += np.exp(_log_softmax(scores)).sum(axis=0)
+            received[:] += softmax(scores).sum(axis=0)
 
     runner, fold = model.engine.runner, folding.padded(heard, None)
     model.engine.call(lambda: runner.states(runner.prepare(samples, fold.frames), fold, observe))

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -28,6 +27,7 @@ from whisperjet.model import Model
 from whisperjet.options import Options
 from whisperjet.progress import SILENT, Progress
 from whisperjet.transcribe.fallback import plausibly_timed
+from whisperjet.transcribe.words import letters
 
 MAX_CLIPS = 16
 CLIP_SAMPLES = 12 * SAMPLE_RATE
@@ -212,8 +212,7 @@ class Finisher:
 
 
 def likeness(one: str, other: str) -> float:
-    first, second = (re.sub(r"\W", "", text.casefold()) for text in (one, other))
-    return SequenceMatcher(None, first, second, autojunk=False).ratio()
+    return SequenceMatcher(None, letters(one), letters(other), autojunk=False).ratio()
 
 
 def _passes(reference: Reference) -> bool:

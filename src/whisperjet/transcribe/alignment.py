@@ -45,7 +45,7 @@ def align(
     feed = Feed(tokens, rows[:-1], [Allowed(ranges, (), token) for token in text], aligned=True)
     yield (probe := Probe(feed, "alignment"))
     if unfinished:
-        attended = _softmax(probe.alignment[:, rows.start : rows.stop][:, -3:, :positions]).sum(axis=0).argmax(axis=1)
+        attended = softmax(probe.alignment[:, rows.start : rows.stop][:, -3:, :positions]).sum(axis=0).argmax(axis=1)
         positions = min(positions, int(np.median(attended)) + LAST_WORD_POSITIONS)
     affinity = np.zeros((len(rows), positions), np.float32)
     for scores in probe.alignment:
@@ -53,14 +53,14 @@ def align(
     return (warp(affinity) * POSITION_SECONDS).tolist(), np.exp(probe.logprobs).tolist()
 
 
-def _softmax(scores: np.ndarray) -> np.ndarray:
+def softmax(scores: np.ndarray) -> np.ndarray:
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     return np.divide(weights, weights.sum(axis=-1, keepdims=True), out=weights)
 
 
 def _standardised(scores: np.ndarray) -> np.ndarray:
     """One head's attention [tokens, positions], as how far each token stands out at each position."""
-    weights = _softmax(scores)
+    weights = softmax(scores)
     weights -= weights.mean(axis=0)
     weights /= np.sqrt(np.square(weights).mean(axis=0)) + np.float32(1e-20)
     return weights

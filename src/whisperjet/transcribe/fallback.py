@@ -14,6 +14,7 @@ from whisperjet.engine.batch import Feed
 from whisperjet.engine.jobs import Load, Script
 from whisperjet.engine.rules import anything
 from whisperjet.engine.search import BeamSearch, Decoding, Greedy, Probe, Sampling, loop_start
+from whisperjet.transcribe.alignment import softmax
 from whisperjet.transcribe.plan import Plan
 
 FASTEST_SPEECH = 40
@@ -64,9 +65,8 @@ def detect_language(plan: Plan) -> Script[Detection]:
     vocabulary = plan.vocabulary
     yield (probe := Probe(Feed([vocabulary.sot], [0], [anything(vocabulary, vocabulary.no_speech)], dense=True)))
     logits, codes = probe.logits[0][list(vocabulary.languages.values())], list(vocabulary.languages)
-    weights = np.exp(logits - logits.max())
-    shares = (weights / weights.sum()).tolist()
-    probabilities = {codes[index]: shares[index] for index in np.argsort(-weights, kind="stable").tolist()}
+    shares = softmax(logits).tolist()
+    probabilities = {codes[index]: shares[index] for index in np.argsort(-logits, kind="stable").tolist()}
     return Detection(probabilities, float(np.exp(probe.logprobs[0])))
 
 
