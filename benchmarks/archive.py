@@ -85,7 +85,7 @@ def ten_times(scratch: Path, count: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("part", choices=["ray", "files"])
-    parser.add_argument("--files", type=int, default=1000, help="how many; the files part also runs ten times as many")
+    parser.add_argument("--files", type=int, help="by default 1,000 for ray, and 100 for files (and ten times that)")
     parser.add_argument("--audio", type=Path, default=CLIPS, help="the recordings for the ray part")
     parser.add_argument("-m", "--model", default="base", help="the model for the ray part")
     args = parser.parse_args()
@@ -94,9 +94,9 @@ def main() -> None:
         # An unreported run pays for conversion and compilation.
         run(CLIPS, Path(scratch, "warm"), args.model if args.part == "ray" else "tiny")
         if args.part == "ray":
-            on_ray(Path(scratch), find_recordings(args.audio), args.files, args.model)
+            on_ray(Path(scratch), find_recordings(args.audio), args.files or 1000, args.model)
         else:
-            ten_times(Path(scratch), args.files)
+            ten_times(Path(scratch), args.files or 100)
 
 
 if __name__ == "__main__":

@@ -178,7 +178,8 @@ def test_arrow_serves_where_fsspec_lacks_a_driver(job, tmp_path, monkeypatch):
 
 
 def test_the_class_for_map_batches(monkeypatch, loaded):
-    monkeypatch.setattr("whisperjet.load", lambda model=loaded(), _model=loaded(), **_: _model)
+    model = loaded()
+    monkeypatch.setattr("whisperjet.load", lambda **_: model)
     transcriber = Transcriber("tiny", word_timestamps=True)
     rows = transcriber({"path": np.array(["a", "b"]), "bytes": np.array([CLIP.read_bytes(), b"junk"], object)})
     assert list(rows) == ["path", "text", "language", "duration", "segments", "error"]

@@ -86,6 +86,13 @@ def test_a_manifest_leads_neither_out_of_the_folder_nor_onto_itself(stems, tmp_p
     assert stems([Path("out", name) for name in listed], ["out/list.txt"]) == expected
 
 
+def test_a_manifest_in_a_linked_folder(stems):
+    Path("set/lists").mkdir(parents=True)
+    Path("link").symlink_to("set/lists")
+    Path("link/m.txt").write_text("../audio/a.wav")
+    assert stems(["set/audio/a.wav"], ["link/m.txt"]) == ["audio/a"]
+
+
 folders = st.sampled_from(["", "x/", "x/y/", "../", "/", "out/"])
 names = st.sampled_from(["a", "A.wav", "a.wav", "a.txt", "a.wav.mp3", "a-2.wav", "a.wav.srt", "_...wav"])
 

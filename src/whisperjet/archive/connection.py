@@ -87,6 +87,7 @@ def head_environment(home: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_AUTH_TOKEN": secrets.token_hex(),  # Ray would keep one in that home, where no worker looks.
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "",  # It would still report that reporting is off.
         "RAY_enable_metrics_collection": "0",
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",

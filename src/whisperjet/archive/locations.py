@@ -39,7 +39,7 @@ class Local:
         return self.shown
 
     def __truediv__(self, name: str) -> "Local":
-        return Local(os.path.normpath(os.path.join(self.path, name)), os.path.normpath(os.path.join(self.shown, name)))
+        return Local(_absolute(os.path.join(self.path, name)), os.path.normpath(os.path.join(self.shown, name)))
 
     @property
     def address(self) -> str:
@@ -201,7 +201,13 @@ def locate(name: str | os.PathLike[str]) -> Location:
     if text == "-":
         return STDIN
     text = text.removeprefix("file://")
-    return Remote(text) if URL.match(text) else Local(os.path.abspath(text), text)
+    return Remote(text) if URL.match(text) else Local(_absolute(text), text)
+
+
+def _absolute(path: str) -> str:
+    """Going up from a linked folder leads to its target's parent."""
+    above, up, rest = path.rpartition("../")
+    return os.path.abspath(os.path.join(os.path.realpath(above + up), rest) if up else path)
 
 
 @lru_cache(maxsize=16)
