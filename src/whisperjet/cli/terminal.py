@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, Task, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Column
 from rich.text import Text
 
 from whisperjet.transcribe.subtitles import one_line
@@ -30,7 +31,7 @@ class Terminal:
             TextColumn("{task.description}", markup=False),
             BarColumn(),
             TaskProgressColumn(),
-            _Detail(),
+            _Detail(table_column=Column(no_wrap=True)),
             console=console,
             transient=True,
             redirect_stdout=False,
