@@ -97,7 +97,7 @@ def head_environment(home: Path) -> dict[str, str]:
 @contextmanager
 def _embedded() -> Iterator[None]:
     import ray
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     forget_token = AuthenticationTokenLoader.instance().reset_cache
     real_home = dict.fromkeys(_HOMES, str(Path.home()))  # Workers need their caches, and their keys to object stores.
