@@ -46,9 +46,13 @@ class ModelChoice(SourceChoice, _Name):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise OptionError(f"{name} must be 1 or more, not {value}")
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """For `load`, which counts memory in bytes."""
+        return vars(self) | {"memory": self.memory and self.memory * 10**6}
+
     def load(self, progress: Progress, only: Literal["encoder", "decoder"] | None = None) -> "whisperjet.Model":
-        settings: dict[str, Any] = changed(self) | ({"memory": self.memory * 10**6} if self.memory else {})
-        return whisperjet.load(**settings, only=only, progress=progress)
+        return whisperjet.load(**self.keywords, only=only, progress=progress)
 
 
 def check_before_download(model: str, options: Options) -> None:

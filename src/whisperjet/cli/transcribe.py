@@ -65,9 +65,8 @@ def transcribe(
     if output_dir is None:
         _print_all(names, formats[0], choice, options, layout, terminal)
         return
-    loading = vars(choice) | {"memory": choice.memory and choice.memory * 10**6}
     job = {"formats": formats, "layout": layout, "overwrite": overwrite, "ray": ray}
-    _write_all(names, output_dir, job | loading | changed(options), terminal)
+    _write_all(names, output_dir, job | choice.keywords | changed(options), terminal)
 
 
 def chosen_formats(flags: list[str] | None, output_dir: Path | str | None, layout: Layout) -> list[str]:
