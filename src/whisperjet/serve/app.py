@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from whisperjet.serve import realtime
+from whisperjet.serve import page, realtime
 from whisperjet.serve.guard import Guard
 from whisperjet.serve.recordings import Recordings
 from whisperjet.serve.refusals import Refusal, refusal_for, unknown_model
@@ -24,6 +24,7 @@ def make_app(service: Service, hosts: Collection[str] = ()) -> FastAPI:
     for path, task in (("transcriptions", "transcribe"), ("translations", "translate")):
         app.add_route(f"/v1/audio/{path}", Recordings(service, task), methods=["POST"])  # type: ignore[arg-type]
     app.include_router(realtime.router(service))
+    app.include_router(page.router(service))
     app.include_router(_models(service))
     app.include_router(_monitoring(service))
     return app
