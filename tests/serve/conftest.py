@@ -73,5 +73,5 @@ def start_server(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(start_server):
-    """One with the default flags, for any test that leaves it as it found it."""
-    return start_server()
+    """One with gRPC and the default limits, for any test that leaves it as it found it."""
+    return start_server(grpc=True)

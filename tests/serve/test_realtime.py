@@ -11,10 +11,15 @@ from openai import OpenAI
 from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 from websockets.exceptions import ConnectionClosedOK, InvalidStatus
+from websockets.sync import client as websocket
 
 from whisperjet.audio.decode import read_audio
 from whisperjet.audio.sample import SAMPLE_TEXT, sample_audio
 from whisperjet.evaluate.scoring import score
+from whisperjet.serve.realtime import READ_AHEAD_BYTES
+from whisperjet.serve.realtime_session import Session
+from whisperjet.serve.service import Service
+from whisperjet.transcribe.listener import Listener
 
 TEXT = "conversation.item.input_audio_transcription"
 OFFICIAL = TypeAdapter(RealtimeServerEvent)
@@ -136,6 +141,7 @@ BAD_EVENTS = [
     (setting(transcription={"model": "large-v3"}), "no model"),
     (setting(transcription={"language": "klingon"}, turn_detection=None), "klingon"),
     (setting(transcription={"prompt": "word " * 500}), "limit"),
+    (setting(transcription={"language": "x" * 20_000}), "at most 16384"),
     (setting(transcription={"colour": "red"}), "unknown"),
 ]
 
@@ -151,6 +157,8 @@ def test_bad_events_are_refused_and_change_nothing(server):
         for message in ("[1]", "{", b"\0\1"):
             connection.send_raw(message)
             assert until(connection, "error")[0]["error"]["code"] == "invalid_json"
+        connection.send_raw(json.dumps(setting(transcription={"keywords": [""] * 2000})))
+        assert until(connection, "error")[0]["error"]["code"] == "too_large"
         assert configure(connection) == created
 
 
@@ -174,6 +182,46 @@ def test_a_page_gets_partials_word_times_and_subtitles(server):
     assert 1.6 < words[0]["start"] < 2.6
     assert events[-1]["downloads"]["vtt"].startswith("WEBVTT\n\n00:00:0")
     assert events[-1]["downloads"]["txt"].split() == transcript(events).split()
+
+
+def test_an_item_that_fails_says_so_and_the_next_one_is_heard(loaded, monkeypatch):
+    def say():
+        audio = base64.b64encode(encoded(np.pad(SPEECH, (0, 16_000)))).decode()
+        events = list(session.handle(json.dumps({"type": "input_audio_buffer.append", "audio": audio})))
+        assert all(map(OFFICIAL.validate_python, events))
+        return events
+
+    def fail(*_):
+        raise OSError("/a/private/path")
+
+    session = Session(Service(loaded(), "tiny"))
+    with monkeypatch.context() as patch:
+        patch.setattr(Listener, "final", fail)
+        events = say()
+    assert [event["type"].rpartition(".")[2] for event in events[2:]] == ["committed", "added", "failed", "done"]
+    assert (events[4]["item_id"], events[4]["error"]["code"]) == (events[0]["item_id"], "server_error")
+    assert "private" not in json.dumps(events)
+    assert score(SAMPLE_TEXT, transcript(say())).errors <= 1
+
+
+def test_a_ping_does_not_wait_for_the_audio_before_it(server):
+    """Python's clients hang up after 20 s without a pong."""
+    heard, turn = server.metric("audio_seconds_total"), np.pad(SPEECH, 8000)
+    message = json.dumps({"type": "input_audio_buffer.append", "audio": base64.b64encode(encoded(turn)).decode()})
+    with websocket.connect(f"ws://127.0.0.1:{server.port}/v1/realtime", proxy=None, max_queue=None) as connection:
+        for _ in range(40):
+            connection.send(message)
+        assert connection.ping().wait(60)
+        assert server.metric("audio_seconds_total") - heard < 30 * len(turn) / 16_000
+
+
+def test_a_client_that_is_far_ahead_is_held_back_and_loses_nothing(server):
+    with connect(server) as connection:
+        append(connection, encoded(np.pad(SPEECH, (0, 16_000))))
+        for _ in range(5):
+            connection.send_raw(json.dumps({"type": "input_audio_buffer.clear"}) + " " * (READ_AHEAD_BYTES // 2))
+        events = [event for _ in range(5) for event in until(connection, "input_audio_buffer.cleared")]
+    assert score(SAMPLE_TEXT, transcript(events)).errors <= 1
 
 
 def test_a_disconnect_frees_everything(server):

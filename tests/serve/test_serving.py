@@ -5,12 +5,14 @@ import io
 import json
 import signal
 import socket
+import sys
 import threading
 import wave
 from contextlib import ExitStack, closing
 
 import av
 import numpy as np
+import psutil
 import pytest
 from typer.testing import CliRunner
 from websockets.exceptions import InvalidStatus
@@ -103,6 +105,12 @@ def test_malformed_requests_get_error_bodies(server):
     assert ask(server, body=form(SAMPLE_PATH.read_bytes())[:-99]) == (400, "missing_required_parameter")
 
 
+def test_fields_are_limited_together(server):
+    fields = {f"keywords{index}": " " * 16_000 for index in range(5)}
+    assert ask(server, body=form(b"", **fields)) == (400, "invalid_value")
+    assert ask(server, body=form(b"", keywords0=" " * 16_000)) == (400, "unknown_parameter")
+
+
 def test_a_large_upload_is_refused(strict):
     assert ask(strict, Content_Length="13000000") == (413, "too_large")  # of which nothing is sent
     assert ask(strict, body=iter([form(bytes(13_000_000))])) == (413, "too_large")
@@ -134,6 +142,22 @@ def test_stalled_uploads_fill_the_queue_only_until_they_time_out(strict):
     assert ask(strict, Content_Length="1000") == (429, "rate_limit_exceeded")
     assert [answer(connection) for connection in stalled] == [(408, "timeout")] * 2
     assert ask(strict, body=form(SAMPLE_PATH.read_bytes())) == (200, SAMPLE_TEXT)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it takes TCP_USER_TIMEOUT")
+def test_a_client_that_stops_reading_loses_its_place_and_its_connection(strict):
+    def connected():
+        return any(each.raddr[1:] == (port,) for each in psutil.Process(strict.process.pid).net_connections())
+
+    (link := socket.socket()).setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    link.connect(("127.0.0.1", strict.port))
+    url, port = f"ws://127.0.0.1:{strict.port}/v1/realtime", link.getsockname()[1]
+    with connect(url, sock=link, additional_headers=strict.headers, ping_interval=None, close_timeout=0) as live:
+        assert connected()
+        for _ in range(500):
+            live.send("{}")
+        strict.wait_for(lambda: not connected() and not strict.metric("requests_active"))
+    assert "Traceback" not in strict.log()
 
 
 @pytest.mark.parametrize("stream", [False, True])

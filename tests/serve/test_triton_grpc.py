@@ -15,7 +15,8 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from whisperjet import Options
 from whisperjet.audio.decode import read_audio
 from whisperjet.errors import OptionError
-from whisperjet.serve.service import Limits, Service
+from whisperjet.serve.limits import Limits
+from whisperjet.serve.service import Service
 from whisperjet.serve.triton.grpc import start
 
 KEY = {"authorization": "Bearer sesame"}
@@ -240,6 +241,20 @@ def test_a_stalled_client_loses_its_place_and_shutdown_ends_idle_streams(loaded)
             return stalled_code, await idle.code(), await client.is_server_ready()
 
     assert asyncio.run(run()) == (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNAVAILABLE, False)
+
+
+def test_open_streams_are_limited(loaded):
+    async def run():
+        service = Service(loaded(), "tiny", Limits(max_requests=1))
+        async with in_process(service) as (_, port), grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+            open_stream = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer
+            await (first := open_stream()).write(service_pb2.ModelInferRequest())
+            await first.read()
+            second = await asyncio.wait_for(open_stream().code(), 30)
+            await first.done_writing()
+            return await first.code(), second, await open_stream(iter([])).code()
+
+    assert asyncio.run(run()) == (grpc.StatusCode.OK, grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.OK)
 
 
 def test_the_mapping_needs_no_server_packages():

@@ -1,9 +1,11 @@
 """`whisperjet serve`."""
 
 import ipaddress
+import math
 import os
 import re
 import socket
+import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
@@ -77,6 +79,7 @@ def serve(
     if not all(map(find_spec, _EXTRA_MODULES + ("grpc", "tritonclient") * bool(access.grpc_port))):
         raise MissingExtraError("whisperjet serve", "serve")
     with _listen(access.address, access.port) as listener:
+        _tune(listener, limits)
         if access.grpc_port:
             _listen(access.address, access.grpc_port).close()
         check_before_download(choice.model, options)
@@ -91,12 +94,19 @@ def serve(
 
 def _listen(address: str, port: int) -> socket.socket:
     try:
-        listener = socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     except OSError as error:
         raise WhisperjetError(f"can't listen on port {port} of {address}: {os.strerror(error.errno or 0)}") from None
-    # Connections inherit this. Without it, a reply's body waits some 40 ms for its headers to be acknowledged.
+
+
+def _tune(listener: socket.socket, limits: Limits) -> None:
+    """Connections inherit these."""
+    # Without it, a reply's body waits some 40 ms for its headers to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+    if sys.platform == "linux":
+        # Uvicorn keeps a connection, and its reply, for as long as the client leaves that unread.
+        milliseconds = min(math.ceil(1000 * limits.client_timeout), 2**31 - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
 
 def _served_name(model: str) -> str:

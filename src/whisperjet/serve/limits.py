@@ -5,6 +5,9 @@ from typing import Any
 
 from whisperjet.errors import OptionError
 
+FIELD_BYTES = 16 * 1024
+"""The longest text in a form or a session's settings."""
+
 
 def _limit(default: float, metavar: str, help: str) -> Any:
     return field(default=default, metadata={"help": help, "metavar": metavar})

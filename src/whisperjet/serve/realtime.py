@@ -1,6 +1,7 @@
 """The WebSocket at /v1/realtime. Each session has a thread, so that the event loop only moves messages."""
 
 import asyncio
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,6 +14,9 @@ from whisperjet.serve.realtime_session import Event, Session
 from whisperjet.serve.refusals import FieldError, refusal_for, unknown_model
 from whisperjet.serve.service import Service
 from whisperjet.transcribe.writers import to_json
+
+READ_AHEAD_BYTES = 32 * 10**6
+"""Of messages that wait their turn. A ping behind unread audio goes unanswered, and its client soon hangs up."""
 
 
 def router(service: Service) -> APIRouter:
@@ -44,22 +48,19 @@ class _Connection:
     def __init__(self, socket: WebSocket, service: Service) -> None:
         self._socket, self._service = socket, service
         self._thread = ThreadPoolExecutor(1, "whisperjet-realtime")
-        self._inbox = asyncio.Queue[str | None](maxsize=1)
-        """None means shutdown. While it is full nothing is read, which holds back a client that is too fast."""
+        self._inbox = asyncio.Queue[str | None]()
+        """None means shutdown."""
+        self._waiting_bytes, self._handled = 0, asyncio.Event()
 
     async def run(self) -> None:
         session = await asyncio.to_thread(Session, self._service)
         await self._socket.accept("realtime" if "realtime" in self._socket.scope["subprotocols"] else None)
-        reading, answering = asyncio.create_task(self._read()), asyncio.create_task(self._answer(session))
-        tasks = [reading, answering, asyncio.create_task(self._catch_up_at_shutdown())]
+        talking = [asyncio.create_task(self._read()), asyncio.create_task(self._answer(session))]
+        tasks = [*talking, asyncio.create_task(self._end_at_shutdown())]
         try:
-            done, _ = await asyncio.wait(tasks, return_when="FIRST_COMPLETED")
+            done, _ = await asyncio.wait(talking, return_when="FIRST_COMPLETED")
             for task in done:
                 task.result()
-            if reading not in done:
-                reading.cancel()
-                tasks.append(asyncio.create_task(self._inbox.put(None)))
-                await answering
         finally:
             session.cancel()
             self._thread.shutdown(wait=False)
@@ -69,14 +70,20 @@ class _Connection:
 
     async def _read(self) -> None:
         while (message := await self._socket.receive())["type"] == "websocket.receive":
-            await self._inbox.put(message.get("text") or "")
-        if message.get("code") not in (WS_1000_NORMAL_CLOSURE, WS_1005_NO_STATUS_RCVD):
+            self._inbox.put_nowait(text := message.get("text") or "")
+            self._waiting_bytes += sys.getsizeof(text)
+            while self._waiting_bytes > READ_AHEAD_BYTES:
+                self._handled.clear()
+                await self._handled.wait()
+        if message.get("code") not in (WS_1000_NORMAL_CLOSURE, WS_1001_GOING_AWAY, WS_1005_NO_STATUS_RCVD):
             raise ConnectionError
 
     async def _answer(self, session: Session) -> None:
         await self._send(session.greet())
         while (text := await self._inbox.get()) is not None:
             await self._send(session.handle(text))
+            self._waiting_bytes -= sys.getsizeof(text)
+            self._handled.set()
             self._inbox.task_done()
             if self._inbox.empty() and session.guessing:
                 await self._send(session.guess())
@@ -84,11 +91,12 @@ class _Connection:
         with suppress(WebSocketDisconnect, RuntimeError):
             await self._socket.close(WS_1001_GOING_AWAY)
 
-    async def _catch_up_at_shutdown(self) -> None:
+    async def _end_at_shutdown(self) -> None:
         """What a client sent before the shutdown may still be in the socket's buffers."""
         await self._service.closing.wait()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._inbox.join(), self._service.limits.client_timeout)
+        self._inbox.put_nowait(None)
 
     async def _send(self, events: Iterator[Event]) -> None:
         loop, texts = asyncio.get_running_loop(), map(to_json, events)

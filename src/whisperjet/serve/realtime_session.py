@@ -19,13 +19,15 @@ from whisperjet.errors import ShuttingDownError, TooLargeError
 from whisperjet.results import Result, Segment
 from whisperjet.serve.realtime_settings import Settings
 from whisperjet.serve.refusals import FieldError, refusal_for
+from whisperjet.serve.replies import render_all
 from whisperjet.serve.service import Service
 from whisperjet.transcribe.listener import Listener
 from whisperjet.transcribe.plan import Plan
-from whisperjet.transcribe.writers import render
 
 Event = dict[str, Any]
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
+_MOST_COMMAS = 1000
+"""In one event. Base64 has none, and millions of JSON values would hold up every thread while they are read."""
 
 
 def _new_id(kind: str) -> str:
@@ -135,7 +137,7 @@ class Session:
     def _finish(self, _: Event) -> Iterator[Event]:
         yield from self._commit_speech()
         result = Result(tuple(self._segments), self._listener.language, self._cutter.end / SAMPLE_RATE)
-        downloads = {format: render(result, format) for format in self._settings.whisperjet.downloads}
+        downloads = render_all(result, self._settings.whisperjet.downloads)
         yield _event("whisperjet.finished", duration=result.duration, language=result.language, downloads=downloads)
 
     def _commit_speech(self) -> Iterator[Event]:
@@ -231,6 +233,8 @@ def _event(kind: str, **fields: Any) -> Event:
 
 
 def _parse(text: str) -> Event:
+    if text.count(",") > _MOST_COMMAS:
+        raise FieldError("type", f"an event may hold at most {_MOST_COMMAS} commas", "too_large")
     try:
         if isinstance(event := json.loads(text), dict):
             return event

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from whisperjet.audio.raw import RawFormat
 from whisperjet.audio.turns import LONGEST_PAUSE, Pacing
 from whisperjet.options import Options
+from whisperjet.serve.limits import FIELD_BYTES
 from whisperjet.serve.refusals import FieldError, unknown_model
 from whisperjet.serve.service import Service
 from whisperjet.transcribe.listener import RECORDINGS_ONLY
@@ -21,7 +22,7 @@ _FORMATS = {
 
 
 class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+    model_config = ConfigDict(extra="forbid", strict=True, str_max_length=FIELD_BYTES)
 
 
 class _Format(_Strict):

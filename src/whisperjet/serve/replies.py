@@ -1,6 +1,7 @@
 """A transcript as OpenAI's API gives it, whole or as events. Both come from one writer, so they can't differ."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from starlette.responses import Response
@@ -74,10 +75,14 @@ def event(payload: dict[str, Any]) -> bytes:
     return f"data: {to_json(payload)}\n".encode()
 
 
+def render_all(result: Result, formats: Iterable[str]) -> dict[str, str]:
+    return {format: render(result, format) for format in dict.fromkeys(formats)}
+
+
 def _details(order: Order, result: Result) -> dict[str, Any]:
     details = _verbose(order, result) if order.format == "verbose_json" else {}
     if order.downloads:
-        details["downloads"] = {format: render(result, format) for format in dict.fromkeys(order.downloads)}
+        details["downloads"] = render_all(result, order.downloads)
     return details | ({"damage": result.damage} if result.damage else {})
 
 

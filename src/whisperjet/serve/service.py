@@ -1,9 +1,5 @@
 """What every protocol shares: the model, the key, the limits, admission and metrics.
 
-    with service.admit("grpc"):                        # BusyError, ShuttingDownError
-        options = service.options(language="de")       # OptionError
-        result = await service.transcribe(audio, options)  # OptionError, AudioError, TooLargeError
-
 Everything here is called on the event loop's thread, and nothing blocks it.
 """
 
@@ -28,8 +24,6 @@ from whisperjet.serve.metrics import Metrics
 from whisperjet.transcribe.plan import Plan
 from whisperjet.transcribe.readers import SharedReaders
 from whisperjet.transcribe.transcription import Transcription
-
-__all__ = ["Job", "Limits", "Service"]
 
 _MOST = {"beam_size": 8, "best_of": 8, "patience": 2}
 _LONGEST = {"temperature": 6, "ranges": 256, "suppress_tokens": 1024, "prefix": 8192}
@@ -82,7 +76,7 @@ class Service:
         """What clients call the model. It is never a path."""
         self.defaults = defaults or Options()
         self.metrics = Metrics(model.engine.scheduler)
-        """Whoever transcribes other than through `stream` or `transcribe` adds to its `audio_seconds`."""
+        """Whoever transcribes other than through `stream` adds to its `audio_seconds`."""
         self.closing = asyncio.Event()
         """Set when shutdown begins. Health checks then fail, and a live stream should finish its text and end."""
         self._key = api_key
@@ -153,11 +147,6 @@ class Service:
         finally:
             transcription.cancel()
             await read.wait()
-
-    async def transcribe(self, audio: AudioSource, options: Options) -> Result:
-        """`stream`, for those who want only the result."""
-        async with self.stream(audio, options) as job:
-            return await job.result()
 
     async def drain(self) -> None:
         """Admits nothing more, and returns once all that was admitted has ended."""

@@ -11,11 +11,11 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
 from whisperjet.errors import OptionError, TooLargeError
-from whisperjet.serve.limits import Limits
+from whisperjet.serve.limits import FIELD_BYTES, Limits
 
 _SLOWEST = 8000
 """Bytes a second. An upload times out once it has fallen `client_timeout` behind this pace."""
-_MOST_FIELDS, _FIELD_BYTES = 1100, 16 * 1024
+_MOST_FIELDS, _MOST_TEXT = 1100, 4 * FIELD_BYTES
 
 
 class NamedUpload:
@@ -29,13 +29,26 @@ class NamedUpload:
         return getattr(self._file, name)
 
 
+class _Parser(MultiPartParser):
+    """Fields stay in memory, and Starlette limits them only one by one."""
+
+    _text = 0
+
+    def on_part_end(self) -> None:
+        super().on_part_end()
+        name, value = self.items[-1]
+        self._text += len(name) + (len(value) if isinstance(value, str) else 0)
+        if self._text > _MOST_TEXT:
+            raise MultiPartException(f"its fields hold more than {_MOST_TEXT} characters")
+
+
 @asynccontextmanager
 async def received_form(request: Request, limits: Limits) -> AsyncIterator[FormData]:
     _check_size(int(request.headers.get("content-length", 0)), limits)
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise OptionError("send multipart/form-data, with the recording in a field named file")
     body = _body(request, limits)
-    parser = MultiPartParser(request.headers, body, max_files=1, max_fields=_MOST_FIELDS, max_part_size=_FIELD_BYTES)
+    parser = _Parser(request.headers, body, max_files=1, max_fields=_MOST_FIELDS, max_part_size=FIELD_BYTES)
     try:
         form = await parser.parse()
     except MultiPartException as error:

@@ -54,6 +54,7 @@ async def start(service: Service, host: str, port: int) -> grpc.aio.Server:
 class _Handler(grpc.GenericRpcHandler):
     def __init__(self, service: Service) -> None:
         self._service, self._inference = service, Inference(service)
+        self._streams = 0
         questions: dict[str, Callable[[Any], Any]] = {
             "ServerMetadata": _server_metadata,
             "RepositoryIndex": _repository_index,
@@ -108,17 +109,28 @@ class _Handler(grpc.GenericRpcHandler):
             await self._write(context, await self._inference.answer(request))
 
     async def _stream_infer(self, context: Context) -> None:
-        """Requests are answered in turn. As in Triton, one's error is a reply, and the stream goes on."""
+        """Open streams are limited as requests are, since each reads a whole message before it asks for a place."""
+        if self._streams >= (most := self._service.limits.max_requests):
+            raise BusyError(f"the server is at its limit of {most} gRPC streams; try again shortly")
+        self._streams += 1
+        try:
+            while request := await self._next_request(context):
+                await self._answer_on_stream(request, context)
+                del request  # or an idle stream would keep its last audio
+        finally:
+            self._streams -= 1
+
+    async def _answer_on_stream(self, request: Any, context: Context) -> None:
+        """As in Triton, a request's error is a reply, and the stream goes on."""
 
         async def send(reply: Any, final: bool = False, error: str = "") -> None:
             await self._write(context, messages.streamed(reply, final, error))
 
-        while request := await self._next_request(context):
-            try:
-                with self._service.admit(PROTOCOL):
-                    await send(await self._inference.answer(request, send), True)
-            except WhisperjetError as error:
-                await send(service_pb2.ModelInferResponse(id=request.id), True, f"{_code(error).name}: {error}")
+        try:
+            with self._service.admit(PROTOCOL):
+                await send(await self._inference.answer(request, send), True)
+        except WhisperjetError as error:
+            await send(service_pb2.ModelInferResponse(id=request.id), True, f"{_code(error).name}: {error}")
 
     async def _next_request(self, context: Context) -> Any:
         """None at the stream's end. A stream may be idle for any time, but it doesn't hold up a shutdown."""
