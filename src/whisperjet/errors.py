@@ -37,4 +37,20 @@ class MissingExtraError(WhisperjetError, ImportError):
     """A feature needs packages that the plain install leaves out."""
 
     def __init__(self, feature: str, extra: str) -> None:
-        super().__init__(f'{feature} needs the {extra} extra: run pip install ".[{extra}]" in the whisperjet checkout')
+        super().__init__(feature, extra)
+
+    def __str__(self) -> str:
+        feature, extra = self.args
+        packages = " ".join(f'"{package}"' for package in _packages_of(extra))
+        return f"{feature} needs the [{extra}] extra" + (f": run pip install {packages}" if packages else "")
+
+
+def _packages_of(extra: str) -> list[str]:
+    """Naming these is right however whisperjet was installed, even if its clone or wheel is gone."""
+    from importlib.metadata import PackageNotFoundError, requires
+
+    try:
+        lines = [line.partition(";") for line in requires("whisperjet") or []]
+    except PackageNotFoundError:
+        return []
+    return [package for package, _, marker in lines if marker.strip() == f"extra == '{extra}'"]
