@@ -163,15 +163,17 @@ class Finisher:
 
     def _understood(self, reference: Reference) -> bool:
         if not self.clips:
-            return likeness(reference.result.text, SAMPLE_TEXT) >= ALIKE
+            return is_the_sample(reference.result.text)
         return _passes(reference)
 
     def _fold(self, exact: Model, references: list[Reference]) -> Folding | None:
         name, usable = exact.checkpoint.name, [reference for reference in references if self._understood(reference)]
         if 2 * len(usable) <= len(references):
-            what = "its calibration audio" if self.clips else "the English sample clip (convert it with --calibrate)"
             self.progress.note(
-                f"{name} can't transcribe {what}, so its padding is not folded and short clips take longer"
+                f"{name} can't transcribe its calibration audio, so its padding is not folded"
+                if self.clips
+                else f"For faster short clips, convert {name} with --calibrate and a few of your recordings: "
+                "it can't transcribe the English sample clip, on which folding is otherwise measured"
             )
             return None
         relative, least = exact.checkpoint.settings.relative or "", 0
@@ -201,18 +203,22 @@ class Finisher:
             fault = f"KL {kl:.2f} a token; {text!r} for {sample.result.text!r}"
             advice = "" if precision == "float32" else "; use a higher precision"
             raise ModelError(f"{name} in {precision} doesn't match its source on the sample clip ({fault}){advice}")
-        if text != sample.result.text:
+        if text != sample.result.text and is_the_sample(sample.result.text):
             self.progress.note(
                 f"{precision} hears the sample as {text!r}, and float32 as {sample.result.text!r} (KL {kl:.4f} a token)"
             )
         elif self.announce:
-            self.progress.note(
-                f"Checked: {precision} gives the source's text for the sample clip (KL {kl:.4f} a token)"
-            )
+            how = "gives the source's text for" if text == sample.result.text else "is close to the source on"
+            self.progress.note(f"Checked: {precision} {how} the sample clip (KL {kl:.4f} a token)")
 
 
 def likeness(one: str, other: str) -> float:
     return SequenceMatcher(None, letters(one), letters(other), autojunk=False).ratio()
+
+
+def is_the_sample(text: str) -> bool:
+    """A model for another language says anything at the English sample, and rounding changes what."""
+    return likeness(text, SAMPLE_TEXT) >= ALIKE
 
 
 def _passes(reference: Reference) -> bool:

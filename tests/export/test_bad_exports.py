@@ -40,7 +40,7 @@ def test_a_missing_package(small_source, tmp_path, monkeypatch, to, modules):
         monkeypatch.setitem(sys.modules, name, None)
     for name in ("graph", "graphs"):
         monkeypatch.delitem(sys.modules, f"whisperjet.export.{name}", raising=False)
-    with pytest.raises(MissingExtraError, match=rf"pip install .*\[{to}\]"):
+    with pytest.raises(MissingExtraError, match=rf"\[{to}\] extra: run pip install .*{to}"):
         whisperjet.export_model(small_source, tmp_path / "out", to=to)
     assert not list(tmp_path.iterdir())
 
@@ -67,7 +67,9 @@ def test_sources_without_the_weights(small_source, copy, tmp_path):
         whisperjet.export_model(copy, tmp_path / "out")
     write_folder(open_folder(small_source), tmp_path / "int8", "int8")
     with pytest.raises(OptionError, match=r"holds int8 weights.*ask for precision int8"):
-        whisperjet.export_model(tmp_path / "int8", tmp_path / "out")
+        whisperjet.export_model(tmp_path / "int8", tmp_path / "out", precision="float32")
+    exported = whisperjet.export_model(tmp_path / "int8", tmp_path / "out")
+    assert json.loads((exported / "export.json").read_text())["precision"] == "int8"
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,9 @@ def convert(
     ] = "int8",
     calibrate: Annotated[
         list[Path] | None,
-        typer.Option(metavar="AUDIO...", help="Recordings or folders like yours, on which to calibrate folding."),
+        typer.Option(
+            metavar="AUDIO...", help="Recordings or folders like yours, to tune folding, which speeds up short clips."
+        ),
     ] = None,
     language: Annotated[str | None, typer.Option(help="Store a default language.")] = None,
     timestamps: Annotated[bool, typer.Option(help="Turn off for a fine-tune that was trained without them.")] = True,

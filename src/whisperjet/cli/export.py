@@ -24,10 +24,13 @@ def export(
     precision: Annotated[
         str | None,
         typer.Option(
-            help="float32, float16, int8 or int4. By default float32; TensorRT's is float16 and Triton's int8."
+            help="float32, float16, int8 or int4. By default a quantised folder's own, "
+            "or else float32 (float16 for TensorRT, int8 for Triton)."
         ),
     ] = None,
-    language: Annotated[str | None, typer.Option(help="Store a language. By default it is detected.")] = None,
+    language: Annotated[
+        str | None, typer.Option(help="Store a language. By default the model's own, or else it is detected.")
+    ] = None,
     task: Annotated[Literal["transcribe", "translate"], typer.Option(help="TorchScript's task.")] = "transcribe",
     origin: SourceFlags,
     terminal: Terminal,

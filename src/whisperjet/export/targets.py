@@ -18,7 +18,7 @@ from whisperjet.backends.onnx.tensorrt import builder_name, import_tensorrt
 from whisperjet.backends.torch.devices import cuda_available
 from whisperjet.checkpoint import PRECISIONS, Checkpoint, cached_folder, open_folder, staged_directory
 from whisperjet.checkpoint.location import locate
-from whisperjet.conversion import ALIKE, Finisher, divergence_limit, likeness
+from whisperjet.conversion import ALIKE, Finisher, divergence_limit, is_the_sample, likeness
 from whisperjet.errors import ModelError, OptionError
 from whisperjet.export import triton
 from whisperjet.model import Model
@@ -70,7 +70,7 @@ def export_model(
     progress: Progress = SILENT,
 ) -> Path:
     """Writes a complete folder for another runtime. `output` must be new, empty, or an earlier export."""
-    exporter, precision = _exporter(to, precision, language, task)
+    exporter = _exporter(to, precision, language, task)
     output = Path(output).expanduser()
     if is_export(os.path.expanduser(model)) and isinstance(location := locate(model, revision), Path):
         raise ModelError(f"{location} is already an export: export its source instead")
@@ -78,11 +78,7 @@ def export_model(
     with staged_directory(output, replaceable=_replaceable) as staged:
         finish = Finisher(choose("cpu", "numba", "float32", cache_dir=cache_dir), progress)
         source = open_folder(cached_folder(model, "float32", finish, revision, cache_dir, progress))
-        if source.precision in ("int8", "int4") and precision != source.precision:
-            other = f", or ask for precision {source.precision}" if source.precision in exporter.precisions else ""
-            raise OptionError(
-                f"{source.name} holds {source.precision} weights; export its source for {precision}{other}"
-            )
+        precision = _precision(exporter, source, precision)
         settings = replace(
             source.settings, language=Plan(source, Options.of({"language": language, "task": task})).language
         )
@@ -99,7 +95,7 @@ def _replaceable(folder: Path) -> bool:
     return is_only_an_export(folder) and not triton.has_additions(folder)
 
 
-def _exporter(to: str, precision: str | None, language: str | None, task: str) -> tuple[Exporter, str]:
+def _exporter(to: str, precision: str | None, language: str | None, task: str) -> Exporter:
     if to not in EXPORTERS:
         raise OptionError(f"a model can be exported to {', '.join(EXPORTERS)}, not to {to!r}")
     known = EXPORTERS[to].precisions
@@ -109,7 +105,18 @@ def _exporter(to: str, precision: str | None, language: str | None, task: str) -
         raise OptionError("sherpa-onnx takes the language when it runs: leave it out of the export")
     if task != "transcribe" and to != "torchscript":
         raise OptionError(f"a {to} export takes the task when it runs: leave it out of the export")
-    return EXPORTERS[to], precision or known[0]
+    return EXPORTERS[to]
+
+
+def _precision(exporter: Exporter, source: Checkpoint, asked: str | None) -> str:
+    """Quantised weights are exported only as they are."""
+    own, wanted = source.precision, asked or exporter.precisions[0]
+    if own not in ("int8", "int4"):
+        return wanted
+    if own in exporter.precisions and asked in (None, own):
+        return own
+    other = f", or ask for precision {own}" if own in exporter.precisions else ""
+    raise OptionError(f"this folder holds {own} weights: for {wanted}, export {source.name}, its source{other}")
 
 
 def _write_onnx(job: Job) -> None:
@@ -193,19 +200,24 @@ def _check_text(job: Job, text: str) -> None:
     with job.native() as native:
         plain = {"timestamps": False, "padding": "full", "temperature": 0.0, "vad": False}
         expected = native.transcribe(sample_audio(), task=job.task, **plain).text
-    # Told that the English sample is in another language, a model says anything, and rounding changes it.
-    arbitrary = job.source.settings.language not in (None, "en")
-    _judge(job, text, expected, arbitrary or likeness(text, expected) >= ALIKE)
+    close, foreign = likeness(text, expected) >= ALIKE, job.source.settings.language not in (None, "en")
+    if foreign and not close:
+        return job.progress.note(
+            "The export runs, but the English sample clip can't check it: use whisperjet verify with your recordings"
+        )
+    return _judge(job, text, expected, close)
 
 
 def _judge(job: Job, text: str, expected: str, close: bool) -> None:
     heard = f"hears the sample clip as {text.strip()!r}, and its source as {expected.strip()!r}"
     if not close:
         raise ModelError(f"the {job.precision} export of {job.source.name} is wrong: it {heard}; try another precision")
-    if text.strip() != expected.strip():
+    if text.strip() == expected.strip():
+        job.progress.note("Checked: the export gives its source's text for the sample clip")
+    elif is_the_sample(expected):
         job.progress.note(f"The export {heard}")
     else:
-        job.progress.note("Checked: the export gives its source's text for the sample clip")
+        job.progress.note("Checked: the export is close to its source on the sample clip")
 
 
 def _module(name: str) -> Callable[[], object]:
