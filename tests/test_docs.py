@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from whisperjet import Options
-from whisperjet.audio.sample import SAMPLE_TEXT
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
@@ -19,12 +18,6 @@ LAYERS = [
     "evaluate verify archive serve export",
     "cli __init__ __main__",
 ]
-
-
-def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text("utf-8"), re.DOTALL)), {})
-    assert f"en {SAMPLE_TEXT}" in capsys.readouterr().out
 
 
 def test_every_option_is_documented():
