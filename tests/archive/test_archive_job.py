@@ -1,6 +1,7 @@
 """Jobs in one process, with the real tiny model."""
 
 import errno
+import json
 import os
 import shutil
 import socket
@@ -19,6 +20,7 @@ from whisperjet.archive.locations import Local, Stamp
 from whisperjet.archive.names import Task
 from whisperjet.archive.recipe import recipe_of
 from whisperjet.archive.sources import Source
+from whisperjet.archive.store import Store
 from whisperjet.checkpoint import cached_folder
 from whisperjet.transcribe.subtitles import Layout
 
@@ -84,7 +86,16 @@ def test_a_cut_off_output_is_redone(job, left):
     assert (job(), Path("out/a.txt").read_text()) == ((1, 1, 0), TEXT)
 
 
-@pytest.mark.parametrize("correction", ["Good mourning.\n", "Hi"])
+def test_cut_off_json_is_redone_under_another_path(job):
+    job(formats="json")
+    os.truncate("out/a.json", 50)
+    Path("out/sub/b.json").write_text('{"text": "Hi"}')
+    os.rename("in", "moved")
+    job("moved", formats="json")
+    assert [json.loads(Path("out", name).read_text())["text"] for name in visible()] == [TEXT.strip(), "Hi"]
+
+
+@pytest.mark.parametrize("correction", ["Good mourning.\n", "Hi", TEXT.strip()])
 def test_a_correction_is_kept(job, correction):
     job()
     Path("out/a.txt").write_text(correction)
@@ -119,6 +130,29 @@ def test_a_moved_archive_is_still_done(job):
     assert job("moved") == (0, 2, 0)
 
 
+def test_an_archive_is_still_done_by_another_way_to_it(job, monkeypatch, tmp_path):
+    job()
+    os.symlink("in", "link")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert (job("link"), job("~/in", "~/out")) == ((0, 2, 0), (0, 2, 0))
+
+
+def test_a_wildcard_that_takes_in_the_transcripts_redoes_nothing(job):
+    assert [job(Path("in").glob("a.*"), "in") for _ in range(2)] == [(1, 0, 0), (0, 1, 0)]
+
+
+def test_a_subfolder_on_another_disk(job, monkeypatch):
+    rename = os.replace
+
+    def replace(source, target):
+        if ("sub" in Path(source).parts) != ("sub" in Path(target).parts):
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        rename(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+    assert (job(), visible(), Path("out/sub/b.txt").read_text()) == ((2, 0, 0), ["a.txt", "sub/b.txt"], TEXT)
+
+
 def test_failures_are_reported_and_retried(job):
     Path("in/a.flac").write_text("junk")
     Path("out/sub/b.txt").mkdir(parents=True)
@@ -151,6 +185,12 @@ def test_a_disk_that_fills_at_any_write_stops_the_job_and_costs_nothing(job, mon
 def test_what_another_writer_finishes_meanwhile_is_not_redone(job):
     rival = iter([job])
     assert job(watch=lambda _: next(rival, tuple)()) == (0, 2, 0)
+
+
+def test_what_another_writer_finishes_during_a_check_is_no_strangers_file(job, monkeypatch):
+    rival, read_record = iter([job]), Store.read_record
+    monkeypatch.setattr(Store, "read_record", lambda *names: (read_record(*names), next(rival, tuple)())[0])
+    assert job() == (0, 2, 0)
 
 
 def test_fsspec_locations(job, tmp_path):
@@ -192,8 +232,10 @@ def test_the_class_for_map_batches(monkeypatch, loaded):
 def test_clusters_that_cannot_be_used(job, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        with pytest.raises(WhisperjetError, match=r"can't reach a Ray cluster at 127\.0\.0\.1"):
-            job(ray=f"127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setenv("RAY_ADDRESS", address := f"127.0.0.1:{closed.getsockname()[1]}")
+        for ray in (address, "auto"):
+            with pytest.raises(WhisperjetError, match=f"can't reach a Ray cluster at {address}"):
+                job(ray=ray)
     with pytest.raises(OptionError, match="HOST:PORT"):
         job(ray="127.0.0.1")
     monkeypatch.setattr("whisperjet.archive.connection.find_spec", lambda _: None)

@@ -38,6 +38,7 @@ def stems(tmp_path, monkeypatch):
         (["trip/day1/a.wav", "trip/day2/a.wav"], None, ["day1/a", "day2/a"]),
         (["A.wav", "a.wav"], None, ["A.wav", "a.wav-2"]),
         (["in/a.wav", "in/x/b.mp3", "in/x/b.wav", "in/.c.wav", "in/d.pdf"], ["in"], ["a", "x/b.mp3", "x/b.wav"]),
+        (["in/AC\\DC.wav", "in/a: b\n.wav"], ["in"], ["AC\\DC", "a: b\n"]),
         (["x/a.wav", "y/z/b.wav"], ["x", "y/", "x/a.wav"], ["x/a", "y/z/b"]),
     ],
 )

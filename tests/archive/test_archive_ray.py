@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -119,21 +120,41 @@ def test_what_only_the_driver_can_see(cluster, archive, start, tmp_path, hidden,
         assert cause in finish(driver, 1).splitlines()[-1]
 
 
-def test_a_pipeline_of_ones_own(cluster, archive):
+def test_a_file_that_kills_its_workers_is_reported_and_the_job_goes_on(cluster, archive, tmp_path):
     script = f"""
-import json, ray
-from whisperjet.archive import Transcriber
-from whisperjet.archive.connection import connected
-with connected({cluster.address!r}):
-    rows = ray.data.from_items([{{"path": "/gone.wav"}}, {{"path": {str(CLIPS / "morning.flac")!r}}}])
-    pool = ray.data.ActorPoolStrategy(size=1)
-    rows = rows.map_batches(Transcriber, fn_constructor_args=["tiny"], compute=pool, num_cpus=1, batch_size=1)
-    print(json.dumps(sorted(rows.take_all(), key=lambda row: row["duration"])))
+import os
+from whisperjet.archive import cluster, run
+class Deadly(run.Job):
+    def _commit(self, task, result):
+        os._exit(1) if task.stem == "0/0" else super()._commit(task, result)
+run.Job, cluster.RESTARTS = Deadly, 1
+run.transcribe_archive({str(archive[0])!r}, "out", "tiny", ray="auto")
 """
-    output = subprocess.check_output([sys.executable, "-c", script], env=cluster.driver_environment, timeout=240)
-    bad, good = json.loads(output.splitlines()[-1])
-    assert (bad["error"], good["text"], good["segments"][0]["start"] < 1) == (
-        "/gone.wav: no such file",
+    environment = cluster.driver_environment | {"RAY_ADDRESS": cluster.address}
+    subprocess.run([sys.executable, "-c", script], env=environment, cwd=tmp_path, timeout=240, check=True)
+    made = transcripts(tmp_path / "out")
+    report = made.pop(Path("whisperjet-failures.csv"))
+    assert re.search(r'0/0\.\w+","its Ray worker kept dying', report)
+    assert made and made.items() <= archive[1].items()
+    assert len(made) + report.count("kept dying") == FILES
+
+
+def test_the_examples_of_the_manual(cluster, tmp_path):
+    (calls := tmp_path / "calls").mkdir()
+    shutil.copy(CLIPS / "morning.flac", calls)
+    (calls / "junk.wav").write_text("junk")
+    code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/scaling.md").read_text("utf-8"), re.DOTALL))
+    smaller = {"turbo": "tiny", "s3://": f"{tmp_path}/", "size=4": "size=1", "num_gpus": "num_cpus"}
+    code = re.sub("|".join(smaller), lambda match: smaller[match[0]], code)
+    script = f"from whisperjet.archive.connection import connected\nwith connected({cluster.address!r}): exec({code!r})"
+    subprocess.run(
+        [sys.executable, "-c", script], env=cluster.driver_environment, cwd=tmp_path, timeout=240, check=True
+    )
+    assert (tmp_path / "out/morning.txt").read_text() == "Good morning.\n"
+    rows = [json.loads(line) for path in tmp_path.glob("text/*") for line in path.read_text().splitlines()]
+    bad, good = sorted(rows, key=lambda row: row["duration"])
+    assert ("not audio" in bad["error"], good["text"], good["segments"][0]["start"] < 1) == (
+        True,
         "Good morning.",
         True,
     )
@@ -145,7 +166,8 @@ def test_an_embedded_instance_keeps_to_itself(archive, start, tmp_path, monkeypa
         midway(driver, tmp_path / "out")
         family = [driver, *driver.children(recursive=True)]
         sockets = [each for each in psutil.net_connections() if each.pid in {process.pid for process in family}]
-        finish(driver)
+        log = finish(driver)
+    assert all(f"of {FILES} files" in line for line in log.splitlines())
     assert sockets and {each.laddr.ip for each in sockets} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert transcripts(tmp_path / "out") == archive[1]
     assert not psutil.wait_procs(family[1:], 30)[1]

@@ -6,13 +6,14 @@ import os
 import pickle
 import socket
 import statistics
+import warnings
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
 import whisperjet
-from whisperjet.archive.connection import ClusterError, check_address, connected
+from whisperjet.archive.connection import ClusterError, checked_address, connected
 from whisperjet.archive.job import Job, Outcome
 from whisperjet.archive.names import Task
 from whisperjet.archive.recipe import Keywords, recipe_of
@@ -22,12 +23,16 @@ CALLS = 3
 """The batches that an engine works on at once, so that its own batch stays full while one ends and the next arrives."""
 CPU_BATCH, GPU_BATCH = (64, 32 << 20), (256, 256 << 20)
 """The most files and bytes in a batch."""
+RESTARTS = 2
+"""How often Ray restarts a worker. After that it drops the worker's batches, and starts another."""
+LOST_WORKERS = 5
+"""How many workers' batches Ray drops before it ends the job."""
+LOST = "its Ray worker kept dying, from this file, another in its batches, or lack of memory"
 
 
 class Cluster:
     def __init__(self, address: str) -> None:
-        check_address(address)
-        self._address, self._stack = address, ExitStack()
+        self._address, self._stack = checked_address(address), ExitStack()
 
     def __enter__(self) -> Self:
         self._stack.enter_context(connected(self._address))
@@ -61,9 +66,12 @@ class Cluster:
         dataset: Any = ray.data.from_items(rows, override_num_blocks=len(rows))
         dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
         dataset.context.execution_no_progress_timeout_s = -1  # One recording may take hours.
+        dataset.context.max_errored_blocks = LOST_WORKERS * calls
         logger = logging.getLogger("ray.data")
         self._stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
+        # Ray has no other way to bound restarts. The `ray` extra asks for a version that has this one.
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated", module=__name__)
         dataset = dataset.map_batches(
             Worker,
             fn_constructor_args=(job, loading, marker),
@@ -75,16 +83,21 @@ class Cluster:
                 max_concurrent_calls_per_actor=calls,
                 enable_true_multi_threading=True,
             ),
+            max_restarts=RESTARTS,
             **self._resources,
         )
+        unheard = {task.stem: task for task in tasks}
         try:
             for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
                 for outcome in _unpack(table, "outcomes"):
                     if isinstance(outcome, WhisperjetError):
                         raise outcome
+                    unheard.pop(outcome.task.stem, None)
                     yield outcome
         except RayError as error:
             raise ClusterError(f"Ray gave up: {str(error).strip().splitlines()[-1]}") from error
+        for task in unheard.values():
+            yield job.settle(task) or Outcome(task, "failed", LOST)
 
 
 class Worker:
@@ -101,7 +114,7 @@ class Worker:
         outcomes: list[Outcome | ClusterError] = []
         try:
             outcomes += [self._error] if self._error else self._job.work(self._model, _unpack(table, "tasks"))
-        except WhisperjetError as error:
+        except Exception as error:  # Ray would drop the batch, and the cause with it.
             outcomes.append(_from_here(error))
         return {"outcomes": [pickle.dumps(outcomes)]}
 
@@ -151,7 +164,7 @@ def _load(job: Job, loading: Keywords, marker: str) -> "whisperjet.Model":
 
 
 def _from_here(error: Exception) -> ClusterError:
-    return ClusterError(f"on the Ray worker {socket.gethostname()}, {error}")
+    return ClusterError(f"on the Ray worker {socket.gethostname()}, {str(error) or type(error).__name__}")
 
 
 def _unpack(table: Any, column: str) -> list[Any]:

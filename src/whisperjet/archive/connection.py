@@ -4,6 +4,7 @@ import os
 import secrets
 import site
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,21 +26,25 @@ class ClusterError(WhisperjetError):
     """A Ray cluster can't be reached, or can't do the job."""
 
 
-def check_address(address: str) -> None:
-    """Ray itself would keep trying a closed port for minutes."""
+def checked_address(address: str) -> str:
+    """With `auto` replaced by what RAY_ADDRESS names. Ray itself would keep trying a closed port for minutes."""
     if not (find_spec("ray") and find_spec("pyarrow")):
         raise MissingExtraError("running on Ray", "ray")
+    if address == "auto" and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        address = os.environ.get("RAY_ADDRESS") or address
     if address not in ("local", "auto"):
         try:
             socket.create_connection(_host_and_port(address), CONNECT_SECONDS).close()
         except OSError as error:
             raise ClusterError(f"can't reach a Ray cluster at {address}: {error.strerror or error}") from None
+    return address
 
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
     """Only `auto` uses a connection that this process has already, or looks for a cluster."""
     settings: dict[str, str | None] = {"RAY_USAGE_STATS_ENABLED": "0"}
+    # Below this level, every job is told of an error about its actors' arguments, which Ray Data keeps alive.
     settings["RAY_BACKEND_LOG_LEVEL"] = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")
     if address != "auto":
         settings["RAY_ADDRESS"] = None
@@ -53,7 +58,8 @@ def connected(address: str) -> Iterator[None]:
 
         if not ray.is_initialized():
             try:
-                stack.enter_context(_embedded() if address == "local" else ray.init(address, **_QUIET))
+                with _muted():
+                    stack.enter_context(_embedded() if address == "local" else ray.init(address, **_QUIET))
             except Exception as error:  # Ray has no one error for this.
                 cause = (str(error).strip() or type(error).__name__).splitlines()[0]
                 raise ClusterError(f"can't use Ray at {address}: {cause}") from error
@@ -128,6 +134,17 @@ def _host_and_port(address: str) -> tuple[str, int]:
     except ValueError:
         pass
     raise OptionError(f"a Ray address is local, auto, or the head node's HOST:PORT, not {address!r}")
+
+
+@contextmanager
+def _muted() -> Iterator[None]:
+    """Ray's native code announces its log level on standard error, whatever that level is."""
+    with open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as stderr:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A job's description, and the routine that carries out its tasks in this process or on a Ray worker."""
 
+import json
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from whisperjet.archive.locations import Local, Location
 from whisperjet.archive.names import Task
 from whisperjet.archive.reading import damage_problem, share_done, transcribe_each
-from whisperjet.archive.store import Output, Record, Store, digest, stem_key
+from whisperjet.archive.store import HIDDEN, Output, Record, Store, digest, stem_key
 from whisperjet.archive.tally import Failure
 from whisperjet.errors import AudioError
 from whisperjet.results import Result
@@ -97,18 +98,19 @@ class Job:
 
     def _review(self, task: Task) -> _Review:
         """Raises FileExistsError rather than lose what the job did not write."""
+        # In the reverse order of writing, so that what another job commits meanwhile is never seen without its record.
+        files = {format: self.store.read(f"{task.stem}.{format}") for format in self.formats}
         review = _Review(self.store.read_record(task.owner, stem_key(task.stem)))
-        for format in self.formats:
-            name = f"{task.stem}.{format}"
-            data, made = self.store.read(name), review.record.outputs.get(format) if review.record else None
+        for format, data in files.items():
+            made = review.record.outputs.get(format) if review.record else None
             found, current = digest(data or b""), made and made.origin == self._origin(task, format)
             if data is not None and made and current and found == made.content:
                 continue
             if not data or self.overwrite or (made and found in (made.content, made.replaces)):
                 review.due[format] = data
             elif not (made and current):
-                why = "was edited, and is now out of date" if made else "is not this job's"
-                raise FileExistsError(f"{self.store.folder / name} {why}: move it, or use --overwrite")
+                why = "was edited, and is now out of date" if made else f"has no record in {HIDDEN}"
+                raise FileExistsError(f"{self.store.folder / task.stem}.{format} {why}: move it, or use --overwrite")
             elif len(data) < made.size and not data.endswith(b"\n") and found != made.edit:
                 review.due[format] = data
                 review.doubtful.add(format)
@@ -121,7 +123,7 @@ class Job:
         outputs, files = dict(review.record.outputs) if review.record else {}, {}
         for format, old in review.due.items():
             data = render(result, format, self.layout, str(source.location)).encode(errors="backslashreplace")
-            if old and format in review.doubtful and not data.startswith(old):
+            if old and format in review.doubtful and not _is_cut_off(old, data, format):
                 outputs[format] = outputs[format]._replace(edit=digest(old))
             else:
                 outputs[format] = Output(self._origin(task, format), digest(data), len(data), digest(old or b""))
@@ -130,3 +132,14 @@ class Job:
         self.store.write_record(task.owner, Record(task.stem, source.name, path, source.stamp, result.damage, outputs))
         for name, data in files.items():
             self.store.write(name, data)
+
+
+def _is_cut_off(old: bytes, whole: bytes, format: str) -> bool:
+    """Someone who deletes the last lines may take the newline before them too, so those don't count."""
+    if format != "json":
+        return whole.startswith(old) and not whole.startswith(old + b"\n")
+    try:
+        json.loads(old)  # It holds timings and the recording's path, so it can't be compared with a new one.
+    except ValueError:
+        return True
+    return False

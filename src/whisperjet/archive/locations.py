@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from whisperjet.audio.files import find_recordings, is_recording
+from whisperjet.transcribe.writers import replacing
 
 URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
 _TIMES = ("mtime", "LastModified", "updated", "last_modified", "Last-Modified", "ETag", "date_time", "created")
@@ -79,7 +80,13 @@ class Local:
         os.makedirs(os.path.dirname(target.path), exist_ok=True)
         with suppress(FileNotFoundError):
             shutil.copymode(target.path, self.path)
-        os.replace(self.path, target.path)
+        try:
+            os.replace(self.path, target.path)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            with replacing(Path(target.path)) as file:  # Its folder is a mount, or a link to another disk.
+                file.write(self.read_bytes())
 
     def remove(self) -> None:
         os.unlink(self.path)
@@ -201,7 +208,7 @@ def locate(name: str | os.PathLike[str]) -> Location:
     if text == "-":
         return STDIN
     text = text.removeprefix("file://")
-    return Remote(text) if URL.match(text) else Local(_absolute(text), text)
+    return Remote(text) if URL.match(text) else Local(_absolute(os.path.expanduser(text)), text)
 
 
 def _absolute(path: str) -> str:

@@ -5,11 +5,12 @@ import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, count
 
 from whisperjet.archive.locations import Local, Location
 from whisperjet.archive.sources import Source
-from whisperjet.archive.store import Store, owner_key, spelling, stem_key
+from whisperjet.archive.store import Record, Store, owner_key, spelling, stem_key
 from whisperjet.transcribe.writers import WRITERS
 
 
@@ -23,7 +24,7 @@ class Task:
 
 
 def assign_names(sources: Sequence[Source], store: Store, named: Sequence[Location] = ()) -> Iterator[Task]:
-    """No two tasks share a stem, and no stem leads to a source or to one of the `named` inputs."""
+    """No two tasks share a stem, and no new output lands on a source or on one of the `named` inputs."""
     stems = dict(store.claims())
     owners = {stem: owner for owner, stem in stems.items()}
     inputs = chain(named, (source.location for source in sources))
@@ -31,15 +32,17 @@ def assign_names(sources: Sequence[Source], store: Store, named: Sequence[Locati
     apart, taken = _tell_namesakes_apart(sources), set[str]()
     numbers = defaultdict[str, Iterator[int]](lambda: count(2))
 
-    def is_free(stem: str) -> bool:
-        outputs = (_real(store.folder / f"{stem}.{format}") for format in WRITERS)
+    def is_free(record: Record | None, stem: str) -> bool:
+        written = record.outputs if record and record.stem == stem else {}  # As when `*` takes in its transcript.
+        outputs = (_real(store.folder / f"{stem}.{format}") for format in WRITERS if format not in written)
         return stem_key(stem) not in taken and not (reserved and reserved.intersection(outputs))
 
     for source in sources:
         own = owner_key(source)
         record = store.read_record(own, stems[own]) if own in stems else None
         wanted = apart.get(source) or (_bare(_full(source)), _full(source))
-        for stem in filter(is_free, chain([record.stem] if record else [], wanted, _numbered(wanted[-1], numbers))):
+        candidates = chain([record.stem] if record else [], wanted, _numbered(wanted[-1], numbers))
+        for stem in filter(partial(is_free, record), candidates):
             owner = owners.get(key := stem_key(stem), own)
             if owner == own or _has_moved(source, store, owner, key):
                 taken.add(key)
@@ -70,11 +73,11 @@ def _tell_namesakes_apart(sources: Sequence[Source]) -> dict[Source, tuple[str, 
 
 
 def _has_moved(source: Source, store: Store, owner: str, stem: str) -> bool:
-    """Whether this stem's recording is gone from where it was, and `source` is the same in all but its place."""
+    """Whether `source` is this stem's recording, reached by another way or gone from where it was."""
     record = store.read_record(owner, stem)
     if not (record and record.path and (record.name, record.stamp) == (source.name, source.stamp)):
         return False
-    return record.path == source.location.path or not os.path.exists(record.path)
+    return not os.path.exists(record.path) or os.path.realpath(record.path) == os.path.realpath(source.location.path)
 
 
 def _full(source: Source) -> str:

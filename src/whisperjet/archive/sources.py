@@ -105,5 +105,5 @@ def _base_name(location: Location) -> str:
 
 def _inside(path: str) -> str:
     """Without a root, a drive or any way up, and with no part hidden, so that it can't reach the job's records."""
-    parts = posixpath.normpath(os.path.splitdrive(path.replace("\\", "/"))[1]).split("/")
+    parts = posixpath.normpath(os.path.splitdrive(path.replace(os.sep, "/"))[1]).split("/")
     return "/".join("_" + part if part[0] == "." else part for part in parts if part not in ("", ".", ".."))
