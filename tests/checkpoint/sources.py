@@ -196,3 +196,8 @@ BUILDERS = [
     lora_with_saved_embedding,
     lora_resized,
 ]
+
+
+def flip_last_bit(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))

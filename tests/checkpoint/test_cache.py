@@ -8,7 +8,7 @@ import pytest
 from whisperjet.checkpoint import cache_directory, cached_folder, convert_folder, is_converted, open_folder
 from whisperjet.errors import ModelError
 
-from .sources import write_adapter
+from .sources import flip_last_bit, write_adapter
 
 
 class Finish:
@@ -63,6 +63,12 @@ def test_retraining_is_noticed_and_replaces_the_old_conversion(miniature, finish
 def test_a_cached_folder_that_lost_a_file_is_made_again(miniature, finish):
     (cached_folder(miniature, "int8", finish) / "weights.safetensors").unlink()
     assert open_folder(cached_folder(miniature, "int8", finish)).precision == "int8"
+
+
+@pytest.mark.parametrize("name", ["whisperjet.json", "weights.safetensors", "vocabulary.json"])
+def test_a_cached_folder_with_a_flipped_bit_is_made_again(miniature, finish, name):
+    flip_last_bit(cached_folder(miniature, "int8", finish) / name)
+    assert (open_folder(cached_folder(miniature, "int8", finish)).precision, finish.calls) == ("int8", 2)
 
 
 def test_concurrent_first_runs_convert_once(miniature, finish):

@@ -1,3 +1,4 @@
+import json
 import os
 import weakref
 from dataclasses import replace
@@ -21,7 +22,7 @@ from whisperjet.dims import Dims
 from whisperjet.errors import ModelError, OptionError
 from whisperjet.folding import Folding
 
-from .sources import edit_json
+from .sources import edit_json, flip_last_bit
 
 DIMS = Dims(80, 2000, 128, 2, 1)
 FC2 = "decoder.blocks.0.mlp.fc2"
@@ -96,8 +97,11 @@ def test_settings_can_be_rewritten(folder):
     ("damage", "message"),
     [
         (lambda f: edit_json(f / "whisperjet.json", format_version=2), "format version 2.*upgrade"),
-        (lambda f: edit_json(f / "whisperjet.json", precision="int4"), "tensors"),
+        (lambda f: edit_json(f / "whisperjet.json", precision="int4", checksums=None), "tensors"),
         (lambda f: edit_json(f / "whisperjet.json", settings={}), "damaged"),
+        (lambda f: edit_json(f / "whisperjet.json", name="other"), "whisperjet.json fails its checksum"),
+        (lambda f: flip_last_bit(f / "weights.safetensors"), "weights.safetensors fails its checksum"),
+        (lambda f: (f / "merges.txt").write_text("a b"), "merges.txt fails its checksum"),
         (lambda f: os.truncate(f / "weights.safetensors", 100_000), "truncated"),
         (lambda f: os.truncate(f / "vocabulary.json", 100), "damaged"),
         (lambda f: (f / "merges.txt").unlink(), "merges.txt"),
@@ -107,6 +111,38 @@ def test_settings_can_be_rewritten(folder):
 def test_a_damaged_folder_is_refused(folder, damage, message):
     damage(folder)
     with pytest.raises(ModelError, match=message):
+        open_folder(folder)
+
+
+def test_checksums_survive_a_windows_checkout_and_may_be_absent(tiny_source, tmp_path):
+    write_folder(
+        replace(random_checkpoint(replace(DIMS, n_vocab=51865)), vocabulary=tiny_source.vocabulary), tmp_path, "int8"
+    )
+    for path in (tmp_path / "whisperjet.json", tmp_path / "merges.txt"):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert open_folder(tmp_path).vocabulary.encode(" Hello") == [2425]
+    manifest = json.loads((tmp_path / "whisperjet.json").read_text())
+    del manifest["checksums"]
+    (tmp_path / "whisperjet.json").write_text(json.dumps(manifest | {"name": "edited"}))
+    assert open_folder(tmp_path).name == "edited"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"suppress_tokens": (DIMS.n_vocab,)},
+        {"suppress_tokens": (-5,)},
+        {"alignment_heads": ((0, 2),)},
+        {"alignment_heads": ((1, 0),)},
+        {"alignment_heads": ((0, 0), (0, 0))},
+        {"folding": Folding((1500,), 8)},
+        {"folding": Folding((), 0)},
+        {"language": "xx"},
+    ],
+)
+def test_numbers_that_kernels_index_with_are_checked(folder, setting):
+    write_settings(folder, replace(open_folder(folder).settings, **setting))
+    with pytest.raises(ModelError, match=f"{next(iter(setting))} has an impossible value"):
         open_folder(folder)
 
 

@@ -1,7 +1,7 @@
 """Reading one audio track through FFmpeg: its frames, their times, and any damage."""
 
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import cast
 
 import av
@@ -10,6 +10,7 @@ from av.stream import Discard, Disposition
 
 from whisperjet.audio.blocks import Block
 from whisperjet.audio.damage import DamageLog
+from whisperjet.audio.ogg import has_corrupt_page
 from whisperjet.audio.resample import Stretch
 from whisperjet.audio.source import ByteSource, Encoded
 from whisperjet.audio.truncation import is_cut_short
@@ -31,7 +32,8 @@ _UNTIMED = ("aac", "loas", "mp3")
 class Track:
     def __init__(self, source: Encoded, track: int | None, cleanup: ExitStack) -> None:
         self._bytes = ByteSource(source, cleanup)
-        self._container = cleanup.enter_context(_open(self._bytes))
+        with self._bytes.interrupts.holding():
+            self._container = cleanup.enter_context(_open(self._bytes))
         self._format = self._container.format.name.split(",")[0]
         self._stream = _choose(self._container, track)
         self._decoder = _decoder(self._stream, self._bytes.head)
@@ -47,6 +49,15 @@ class Track:
                 stream.discard = Discard.all
 
     def __iter__(self) -> Generator[Block, None, None]:
+        with closing(self._blocks()) as blocks:
+            while True:
+                with self._bytes.interrupts.holding():
+                    block = next(blocks, None)
+                if block is None:
+                    return
+                yield block
+
+    def _blocks(self) -> Generator[Block, None, None]:
         for frame in self._frames():
             stretch = self._stretch
             gap = self._gap_before(frame)
@@ -59,7 +70,7 @@ class Track:
                 yield from stretch.drain()
         if not self._stretch:
             raise AudioError("the audio track holds no samples that can be decoded")
-        self.damage = self._log.describe(self._seconds, self._is_whole())
+        self.damage = self._log.describe(self._seconds, self._is_whole()) or self._damage_at_ends()
         yield from self._stretch.drain(last=True)
 
     @property
@@ -110,6 +121,11 @@ class Track:
             start = self._stream.start_time
             return self._stream.duration * self._tick + (0 if start is None else start * self._tick - self._origin)
         return self._container.duration / av.time_base if self._container.duration else None
+
+    def _damage_at_ends(self) -> str | None:
+        if self._format == "ogg" and any(map(has_corrupt_page, {self._bytes.opening, self._bytes.tail})):
+            return "the file is corrupt near its start or end; what can't be decoded is left out"
+        return None
 
     def _is_whole(self) -> bool | None:
         if is_cut_short(self._bytes.head, self._bytes.tail, self._bytes.size):

@@ -7,12 +7,13 @@ import tempfile
 from contextlib import ExitStack
 from typing import IO
 
+from whisperjet.audio.interrupts import InterruptGuard
 from whisperjet.errors import AudioError
 
 Encoded = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
 _HEAD_BYTES = 128
-_TAIL_BYTES = 1 << 16
+_END_BYTES = 1 << 16
 """More than the largest Ogg page."""
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide")
 
@@ -24,13 +25,13 @@ class ByteSource:
     """
 
     def __init__(self, source: Encoded, cleanup: ExitStack) -> None:
-        self._file = _open(source, cleanup)
+        self._file, self.interrupts = _open(source, cleanup), InterruptGuard()
         self.name = "recording" + os.path.splitext(name_of(source) or "")[1].encode("ascii", "ignore").decode()
         """FFmpeg knows headerless formats by their suffix."""
         self._seekable = hasattr(self._file, "seekable") and self._file.seekable() and self._file.tell() == 0
-        self.head = self._unread = self.tail = self._read_head()
+        self.head = self._unread = self.opening = self.tail = self._read_head()
         self.size = len(self.head)
-        """For a pipe, this and `tail` cover what has been read so far."""
+        """For a pipe, this, `opening` and `tail` cover what has been read so far."""
         if not self._seekable and self._needs_seeking():
             self._spool(cleanup)
         if self._seekable:
@@ -40,10 +41,11 @@ class ByteSource:
         if self._unread:
             data, self._unread = self._unread[:count], self._unread[count:]
             return data
-        data = self._file.read(count)
+        data = self.interrupts.read(self._file.read, count)
         if not self._seekable:
             self.size += len(data)
-            self.tail = (self.tail + data)[-_TAIL_BYTES:]
+            self.opening += data[: _END_BYTES - len(self.opening)]
+            self.tail = (self.tail + data)[-_END_BYTES:]
         return data
 
     def seekable(self) -> bool:
@@ -81,8 +83,10 @@ class ByteSource:
     def _measure(self) -> None:
         self._file.seek(0, os.SEEK_END)
         self.size = self._file.tell()
-        self._file.seek(max(0, self.size - _TAIL_BYTES))
-        self.tail = self._file.read(_TAIL_BYTES)
+        self._file.seek(max(0, self.size - _END_BYTES))
+        self.tail = self._file.read(_END_BYTES)
+        self._file.seek(0)
+        self.opening = self._file.read(_END_BYTES)
         self._file.seek(0)
         self._unread = b""
 

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from whisperjet.audio.ogg import ends_inside_page
+
 _SLACK = 256
 """Writers often misstate a size by a header's length."""
 _PLACEHOLDER = 0x7F000000
@@ -13,7 +15,7 @@ _ASF, _ASF_PROPERTIES = bytes.fromhex("3026b2758e66cf11"), bytes.fromhex("a1dcab
 def is_cut_short(head: bytes, tail: bytes, size: int) -> bool:
     """Whether a file of `size` bytes, which starts with `head` and ends with `tail`, should have been longer."""
     if head.startswith(b"OggS"):
-        return _ends_inside_page(tail)
+        return ends_inside_page(tail)
     return _declared_size(head) > size + _SLACK
 
 
@@ -43,14 +45,3 @@ def _ebml_size(data: bytes) -> int:
     unknown = (1 << 7 * width) - 1
     size = _number(data, 0, width, "big") & unknown
     return 0 if size == unknown else size
-
-
-def _ends_inside_page(tail: bytes) -> bool:
-    """A page is 27 bytes, the last of which counts the segments, then each segment's length, then the segments.
-
-    The end-of-stream flag is no guide, because many recorders never set it.
-    """
-    if b"OggS\0" not in tail:
-        return False
-    page = tail[tail.rindex(b"OggS\0") :]
-    return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from whisperjet.checkpoint.directories import cache_directory, download_directory, entries, staged_directory
-from whisperjet.checkpoint.folder import FOLDER_FILES, FORMAT_VERSION, is_converted, write_folder
+from whisperjet.checkpoint.folder import FOLDER_FILES, FORMAT_VERSION, is_converted, is_intact, write_folder
 from whisperjet.checkpoint.layout import check_precision
 from whisperjet.checkpoint.location import Location, Remote, Source, display_name, fingerprint, locate
 from whisperjet.checkpoint.model import Checkpoint
@@ -37,10 +37,12 @@ def cached_folder(
     check_precision(precision)
     slot = cache_directory(cache_dir) / "models" / _slot_name(location, precision)
     folder = slot / _digest(fingerprint(location))
-    if _is_complete(folder):
+    if is_intact(folder):
         return folder
     with _locked(slot, display_name(location), progress):
-        if not _is_complete(folder):
+        if not is_intact(folder):
+            if folder.exists():
+                progress.note(f"The cached copy of {display_name(location)} is damaged, so it is converted again")
             with staged_directory(folder, replaceable=lambda _: True) as staged:
                 _convert(location, staged, precision, finish, cache_dir, progress)
             for superseded in slot.iterdir():
@@ -92,10 +94,6 @@ def _slot_name(location: Location, precision: str) -> str:
 
 def _digest(state: object) -> str:
     return hashlib.sha256(json.dumps(state).encode()).hexdigest()[:16]
-
-
-def _is_complete(folder: Path) -> bool:
-    return all(os.path.isfile(folder / name) for name in FOLDER_FILES)
 
 
 def _is_only_a_conversion(folder: Path) -> bool:

@@ -43,7 +43,7 @@ def default_suppress_tokens(v: Vocabulary) -> tuple[int, ...]:
 
 def _alignment_heads(dims: Dims, generation: Mapping[str, Any]) -> tuple[tuple[int, int], ...]:
     """A distilled model may carry its teacher's list, in which even the layers that it has mean other layers."""
-    heads = tuple((layer, head) for layer, head in generation.get("alignment_heads") or ())
+    heads = tuple(dict.fromkeys((layer, head) for layer, head in generation.get("alignment_heads") or ()))
     fits = all(0 <= layer < dims.n_decoder_layers and 0 <= head < dims.n_head for layer, head in heads)
     return heads if fits else ()
 

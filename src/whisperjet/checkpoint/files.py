@@ -54,7 +54,7 @@ def read_json(path: Path) -> dict[str, Any]:
     with open_file(path) as file:
         try:
             content = json.load(file)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ModelError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ModelError(f"{path} should hold a JSON object")

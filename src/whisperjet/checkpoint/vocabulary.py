@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from whisperjet.checkpoint.languages import find_language
 from whisperjet.dims import N_AUDIO_CTX, POSITION_SECONDS
-from whisperjet.errors import OptionError
+from whisperjet.errors import ModelError, OptionError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -136,6 +136,9 @@ class Vocabulary:
         whole = set(self.whole_words)
         ids = {piece: token for token, piece in enumerate(self.pieces) if piece and token not in whole}
         pairs = (line.partition(" ") for line in self.merges.splitlines())
-        tokenizer = Tokenizer(models.BPE(ids, [(left, right) for left, _, right in pairs]))
+        merges = [(left, right) for left, _, right in pairs]
+        if not all(left in ids and right in ids and left + right in ids for left, right in merges):
+            raise ModelError("the model's merges don't fit its vocabulary: copy or convert the model again")
+        tokenizer = Tokenizer(models.BPE(ids, merges))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         return tokenizer

@@ -1,5 +1,6 @@
 """Results on standard output; messages and progress bars on standard error."""
 
+import os
 import sys
 import threading
 import time
@@ -63,8 +64,13 @@ class Terminal:
                 self.note(f"{task}: {detail}")
 
     def note(self, message: str) -> None:
+        """The work goes on if nobody is listening."""
         with self._clear_of_bars():
-            print(one_line(message), file=sys.stderr, flush=True)
+            try:
+                print(one_line(message), file=sys.stderr, flush=True)
+            except OSError:
+                with open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
     def fail(self, problem: object) -> None:
         """Says what went wrong. The command goes on, and will exit with status 1."""

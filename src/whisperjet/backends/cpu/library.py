@@ -41,14 +41,25 @@ def load_library(path: KernelPath, folder: Path, progress: Progress = SILENT) ->
     """A cached file starts with its own checksum, so a damaged or half-written one is compiled again, never run."""
     file = folder / f"{path.name}-{_fingerprint()}.bin"
     if (code := _read(file)) is None:
-        from filelock import FileLock
-
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(file.with_suffix(".lock")):
-            if (code := _read(file)) is None:
-                code = _compile(path, file.with_suffix(".o"), progress)
-                file.write_bytes(hashlib.sha256(code).digest() + code)
+        try:
+            code = _compile_once(path, file, progress)
+        except OSError as error:
+            raise DeviceError(f"can't write kernels to {folder} ({error.strerror}): set WHISPERJET_CACHE") from None
     return Library(code)
+
+
+def _compile_once(path: KernelPath, file: Path, progress: Progress) -> bytes:
+    from tempfile import TemporaryDirectory
+
+    from filelock import FileLock
+
+    file.parent.mkdir(parents=True, exist_ok=True)
+    # The output is private, since the compiler of a run that was killed may still be writing its own.
+    with FileLock(file.with_suffix(".lock")), TemporaryDirectory(prefix="whisperjet-") as scratch:
+        if (code := _read(file)) is None:
+            code = _compile(path, Path(scratch, "kernels.o"), progress)
+            file.write_bytes(hashlib.sha256(code).digest() + code)
+    return code
 
 
 def _fingerprint() -> str:
@@ -79,7 +90,5 @@ def _compile(path: KernelPath, output: Path, progress: Progress) -> bytes:
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2] or f"the compiler ended with status {done.returncode}"
         raise DeviceError(f"can't build the {path.name} kernels: {cause}")
-    code = output.read_bytes()
-    output.unlink()
     progress.update(task, 1, 1)
-    return code
+    return output.read_bytes()
