@@ -38,8 +38,11 @@ SCRATCH_BYTES = 1 << 17
 INSTRUCTION_WORDS = 24
 
 # The words of a thread pool's control block, a cache line apart.
-TICKET, DONE, CURRENT, THREADS, SLEEP, SCRATCH, ACTIVE = range(0, 7 * 16, 16)
-CONTROL_WORDS = 7 * 16
+CONTROL_WORDS = 8 * 16
+TICKET, DONE, CURRENT, THREADS, SLEEP, SCRATCH, ACTIVE, RUNNING = range(0, CONTROL_WORDS, 16)
+TURN, CLAIMS = CURRENT + 1, SCRATCH + 1
+"""The number of instructions so far, and the address of a word for each task: the last turn in which it was claimed."""
+MOST_TASKS = 1 << 20
 
 
 class Output(NamedTuple):

@@ -17,7 +17,7 @@ class KernelPath:
     lanes: int
     """32-bit lanes in a vector register."""
     vectors: int
-    """Registers across a tile."""
+    """The most registers across a tile."""
     dot: Literal["vnni", "pairs", "sdot", "plain"]
     """How bytes are multiplied and summed.
 
@@ -25,6 +25,10 @@ class KernelPath:
     VNNI. Wrapping sums are exact if the true sum fits, and the quantisers see to that by Cauchy-Schwarz: they hold
     each lane's activations and weights to norms whose product is under 2**15.
     """
+
+    def tile_vectors(self, integer: bool, rows: int) -> int:
+        """With 24 sums, scaling one group's doesn't overlap with multiplying the next, which costs VNNI an eighth."""
+        return min(self.vectors, 2) if integer and self.dot == "vnni" and rows > 3 else self.vectors
 
     @property
     def constants(self) -> dict[str, float]:

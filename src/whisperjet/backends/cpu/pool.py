@@ -57,6 +57,8 @@ class Pool:
             nap = ctypes.CDLL(None).usleep
         self._control[layout.SLEEP] = ctypes.cast(nap, ctypes.c_void_p).value
         self._control[layout.THREADS], self._control[layout.SCRATCH] = threads, self._scratch.ctypes.data
+        self._claims = allocate(layout.MOST_TASKS, np.int64)
+        self._control[layout.CLAIMS] = self._claims.ctypes.data
         self._control[layout.ACTIVE] = self._threads = threads
         self._spare, self._lending = max(len(allowed_cpus()) - threads, 0), threading.Lock()
         self._address = self._control.ctypes.data
@@ -69,8 +71,12 @@ class Pool:
             worker.start()
 
     def run(self, program: np.ndarray) -> None:
+        self._control[layout.RUNNING] = 1
         self._wanted.set()
-        self._library.run(self._address, 0, program.ctypes.data, len(program))
+        try:
+            self._library.run(self._address, 0, program.ctypes.data, len(program))
+        finally:
+            self._control[layout.RUNNING] = 0
 
     @contextmanager
     def lend(self) -> Iterator[None]:
@@ -99,5 +105,5 @@ class Pool:
             self._wanted.wait()
             self._library.run(self._address, index, 0, 0)
             self._wanted.clear()
-            if self._closed:
+            if self._closed or self._control[layout.RUNNING]:
                 self._wanted.set()

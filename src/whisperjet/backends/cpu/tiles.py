@@ -211,15 +211,16 @@ def _tile(module: ir.Module, path: KernelPath, kind: int, rows: int) -> ir.Funct
     b.function.attributes.add("noinline")
     x, x_stride, panel, groups, out, ahead, pace = b.function.args
     maths = (IntegerProduct if kind in (INT8, INT4) else FloatProduct)(b, path, kind)
-    width, steps = path.lanes * path.vectors, STRIDE // maths.step
+    vectors = path.tile_vectors(kind in (INT8, INT4), rows)
+    width, steps = path.lanes * vectors, STRIDE // maths.step
     prefetches = BLOCK_BYTES[kind] * width // GROUP // (GROUP // STRIDE) // 64
-    cells = list(product(range(rows), range(path.vectors)))
+    cells = list(product(range(rows), range(vectors)))
     sums, cursor = {cell: b.variable(maths.sums) for cell in cells}, b.variable(I64)
     b.store(ahead, cursor)
     with b.repeat(groups) as g, b.repeat(I64(GROUP // width)) as strip:
         group = [b.offset(x, (x_stride, r), (g, maths.group_bytes)) for r in range(rows)]
         first = b.offset(panel, (g, BLOCK_BYTES[kind]), (strip, width * maths.column_bytes))
-        columns = [b.offset(first, v * path.lanes * maths.column_bytes) for v in range(path.vectors)]
+        columns = [b.offset(first, v * path.lanes * maths.column_bytes) for v in range(vectors)]
         for r, v in cells:
             b.store(maths.start(group[r]), sums[r, v])
         with b.repeat(I64(GROUP // STRIDE)) as turn:
@@ -230,7 +231,7 @@ def _tile(module: ir.Module, path: KernelPath, kind: int, rows: int) -> ir.Funct
                 weights = [maths.weights(column, turn, step) for column in columns]
                 for r in range(rows):
                     inputs = maths.inputs(group[r], turn, step)
-                    for v in range(path.vectors):
+                    for v in range(vectors):
                         b.store(maths.add(b.load(sums[r, v]), inputs, weights[v]), sums[r, v])
         so_far = b.select(b.icmp_signed("==", g, I64(0)), b.ptrtoint(module.globals["zeros"], I64), out)
         for r, v in cells:

@@ -199,7 +199,7 @@ def _quick_weights(scores: int, blocks: int, peaks: int, out: int) -> float:
     store(scales, exp2(load(peaks) - largest(load(peaks))))
     for block in range(blocks):
         at, scale = out + block * PACKED_GROUP, floats(scales)[block]
-        rounded = rough_exp2(load(scores + block * TILE_BYTES) - (floats(peaks)[block] - LOG2_127)) + ROUNDER
+        rounded = rough_exp2(load(scores + block * TILE_BYTES), floats(peaks)[block] - LOG2_127) + ROUNDER
         store_bytes(at, rounded)
         floats(at + GROUP)[0], ints(at + GROUP)[1] = scale, 0
         mass += (rounded - ROUNDER) * scale

@@ -1,7 +1,8 @@
 """Runs a program on many threads without returning to Python.
 
-The leader publishes one instruction at a time as a ticket, which holds the number of tasks and the next one to
-claim. Any thread may claim, so a worker that is asleep or has lost its core delays nothing that it has not begun.
+The leader publishes one instruction at a time as a ticket, which holds the number of tasks and how many are taken.
+Any thread may take one, so a worker that is asleep or has lost its core delays nothing that it has not begun. Each
+starts on its own share of the tasks, so that rows stay in one core's cache from one instruction to the next.
 """
 
 from whisperjet.backends.cpu.kernels.attention import attend, attend_tasks, store_heads
@@ -12,15 +13,18 @@ from whisperjet.backends.cpu.kernels.simd import acquire, call_c, exchange, fetc
 from whisperjet.backends.cpu.kernels.weights import pack_tasks, pack_weights
 from whisperjet.backends.cpu.layout import (
     ACTIVE,
+    CLAIMS,
     CURRENT,
     DONE,
     INSTRUCTION_WORDS,
     OPCODES,
+    RUNNING,
     SCRATCH,
     SCRATCH_BYTES,
     SLEEP,
     THREADS,
     TICKET,
+    TURN,
     Attend,
     AttendSelf,
     Gather,
@@ -36,7 +40,7 @@ PACK, LINEAR, NORM, GATHER, STORE_HEADS, ATTEND, STORE_SELF, ATTEND_SELF, SELECT
 SPINS = 20_000
 """Polls, about half a millisecond's worth, before a waiting thread starts to nap and lets another have its core."""
 NAPS = 50
-"""Naps before an idle worker goes back to Python, to sleep until it is woken."""
+"""Naps before an idle worker goes back to Python, to sleep until it is woken. It never leaves in mid-program."""
 
 
 @kernel
@@ -93,18 +97,30 @@ def _wait(control: int, polls: int) -> None:
         call_c(words(control)[SLEEP], 1)
 
 
+@kernel
+def _claim(claims: int, turn: int, task: int, tasks: int) -> int:
+    """The first task from this one on, wrapping round, that nobody has claimed in this turn. A ticket ensures one."""
+    while acquire(claims + 8 * (task % tasks)) == turn or exchange(claims + 8 * (task % tasks), turn) == turn:
+        task += 1
+    return task % tasks
+
+
 def run(control: int, thread: int, instruction: int, count: int) -> None:
     """Thread 0 leads `count` instructions, and returns when they are done. Others help, and return when idle."""
     scratch = words(control)[SCRATCH] + thread * SCRATCH_BYTES
     end, published, polls = instruction + 8 * INSTRUCTION_WORDS * count, 0, 0
-    while thread == 0 or polls < SPINS + NAPS:
+    turn = task = 0
+    while thread == 0 or polls < SPINS + NAPS or acquire(control + 8 * RUNNING):
         if thread >= acquire(control + 8 * ACTIVE):
             _wait(control, SPINS)
             polls += SPINS // NAPS  # so that a core which stays lent is not polled for ever
         elif _unclaimed(acquire(control + 8 * TICKET)):
             ticket, polls = fetch_add(control + 8 * TICKET, 1), 0
             if _unclaimed(ticket):
-                _do(words(control)[CURRENT], ticket & 0xFFFFFFFF, ticket >> 32, scratch)
+                tasks, before, turn = ticket >> 32, turn, words(control)[TURN]
+                task = task + 1 if turn == before else tasks * thread // words(control)[THREADS]
+                task = _claim(words(control)[CLAIMS], turn, task, tasks)
+                _do(words(control)[CURRENT], task, tasks, scratch)
                 fetch_add(control + 8 * DONE, 1)
         elif thread or acquire(control + 8 * DONE) < published:
             _wait(control, polls)
@@ -114,5 +130,6 @@ def run(control: int, thread: int, instruction: int, count: int) -> None:
         else:
             published = _count_tasks(instruction, words(control)[THREADS])
             words(control)[CURRENT], words(control)[DONE] = instruction, 0
+            words(control)[TURN] += 1
             exchange(control + 8 * TICKET, published << 32)
             instruction += 8 * INSTRUCTION_WORDS

@@ -3,9 +3,11 @@
 import numpy as np
 
 from whisperjet.backends.cpu.kernels.simd import (
+    FIXED,
     ROUNDER,
     Group,
     absolute,
+    fixed_as_float,
     floats,
     input_norm,
     ints,
@@ -16,6 +18,7 @@ from whisperjet.backends.cpu.kernels.simd import (
     load_bytes,
     load_halves,
     load_nibbles,
+    mantissa,
     maximum,
     root,
     scale_by_power,
@@ -43,24 +46,22 @@ def ceil_div(count: int, size: int) -> int:
 
 
 @kernel
-def _split(x: Group) -> tuple[Group, Group]:
-    """The nearest integer with `ROUNDER` added, and the rest. It stops at -60, so that nothing later is denormal."""
-    x = maximum(splat(-60.0), x)
-    rounded = x + ROUNDER
-    return rounded, x - (rounded - ROUNDER)
+def rough_exp2(x: Group, shift: float) -> Group:
+    """2**(x - shift) to 0.35%, which is enough to round to seven bits.
 
-
-@kernel
-def rough_exp2(x: Group) -> Group:
-    """2**x to 0.2%, which is enough to round to seven bits."""
-    rounded, f = _split(x)
-    return scale_by_power((0.23842894 * f + 0.70344801) * f + 1.00044314, rounded)
+    Its exponent is read as a float's bits, which is exact at whole numbers and straight between; a parabola bends that.
+    """
+    straight = fixed_as_float(maximum(splat(FIXED + 1.0), x + (np.float32(FIXED + 127) - shift)))
+    m = mantissa(straight)
+    return straight * ((0.23370716 * m - 0.69423718) * m + 1.45708904)
 
 
 @kernel
 def exp2(x: Group) -> Group:
-    """2**x to float32's precision, for x up to 0."""
-    rounded, f = _split(x)
+    """2**x to float32's precision, for x up to 0. It stops at -60, so that nothing later is denormal."""
+    x = maximum(splat(-60.0), x)
+    rounded = x + ROUNDER
+    f = x - (rounded - ROUNDER)
     series = (((1.3276472e-3 * f + 9.6755413e-3) * f + 5.5507133e-2) * f + 2.4022120e-1) * f + 6.9314697e-1
     return scale_by_power(series * f + 1.0000001, rounded)
 
@@ -72,6 +73,17 @@ def gelu(x: Group) -> Group:
     t = 1.0 / (1.0 + 0.2316419 * size)
     series = ((((0.5307027145 * t - 0.7265760135) * t + 0.7107068705) * t - 0.142248368) * t + 0.127414796) * t
     return maximum(x, splat(0.0)) - size * series * exp2(x * (x * (-0.5 * LOG2_E)))
+
+
+@kernel
+def rough_gelu(x: Group) -> Group:
+    """GELU to 0.00013, for a result that is rounded to eight bits. The polynomial fits its distance from ReLU."""
+    u = maximum(splat(0.0), 4.0 - absolute(x))
+    high = ((4.8119802e-05 * u - 0.0001096002) * u - 0.0033113841) * u + 0.019768122
+    return (
+        maximum(x, splat(0.0))
+        - ((((high * u - 0.041693015) * u + 0.046271353) * u - 0.021472349) * u + 0.0046444056) * u
+    )
 
 
 @kernel

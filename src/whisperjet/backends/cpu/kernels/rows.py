@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from whisperjet.backends.cpu.kernels.groups import ceil_div, emit, float_address, gelu, share, table_group
+from whisperjet.backends.cpu.kernels.groups import ceil_div, emit, float_address, gelu, rough_gelu, share, table_group
 from whisperjet.backends.cpu.kernels.simd import ints, kernel, load, prefetch, root, splat, tile, total, words
 from whisperjet.backends.cpu.layout import BLOCK_BYTES, FLOAT_GROUP, GROUP, TILE_ROWS, Gather, Linear, Norm
 
@@ -46,7 +46,7 @@ def _finish_tile(op: Linear, row: int, height: int, column: int, sums: int) -> N
     for r in range(height):
         y = load(sums + r * FLOAT_GROUP) * load(op.scales + column * FLOAT_GROUP) + load(op.bias + column * FLOAT_GROUP)
         if op.gelu:
-            y = gelu(y)
+            y = gelu(y) if op.out.floats else rough_gelu(y)
         if op.accumulate:
             y += load(float_address(op.out, row + r, column))
         emit(op.out, row + r, column, y)

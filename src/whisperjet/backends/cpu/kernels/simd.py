@@ -20,6 +20,8 @@ Scalar = Any
 FLOATS, INTS, BYTES = (ir.VectorType(kind, GROUP) for kind in (F32, I32, I8))
 ROUNDER = 1.5 * 2**23
 """Adding this rounds a small float to an integer, which is left in the sum's low bits."""
+FIXED = 2**9
+"""Adding this to a number from 0 to 256 leaves it in the sum's low bits, with 14 of them after the point."""
 
 _BARE: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 kernel: Callable[[Callable[..., Any]], Any] = njit(error_model="numpy", forceinline=True, **_BARE)
@@ -165,6 +167,18 @@ def store_interleaved(b: Builder, at: ir.Value, *rounded: ir.Value) -> None:
 def scale_by_power(b: Builder, x: ir.Value, rounded: ir.Value) -> ir.Value:
     """`x * 2**n`, given n with `ROUNDER` added."""
     return b.bitcast(b.add(b.bitcast(x, INTS), b.shl(b.bitcast(rounded, INTS), every(INTS, 23))), FLOATS)
+
+
+@primitive(group(group))
+def fixed_as_float(b: Builder, x: ir.Value) -> ir.Value:
+    """Given a number with `FIXED` added, the float whose exponent is its whole part and whose mantissa is the rest."""
+    return b.bitcast(b.shl(b.bitcast(x, INTS), every(INTS, 9)), FLOATS)
+
+
+@primitive(group(group))
+def mantissa(b: Builder, x: ir.Value) -> ir.Value:
+    """From 1 to 2."""
+    return b.bitcast(b.or_(b.and_(b.bitcast(x, INTS), every(INTS, 0x007FFFFF)), every(INTS, 0x3F800000)), FLOATS)
 
 
 def _arithmetic(symbol: Callable[[Any, Any], Any], instruction: str) -> None:
