@@ -17,7 +17,7 @@ from whisperjet.audio.decode import read_audio
 
 CLIPS = Path(__file__).parents[1] / "clips"
 GARDEN, KITCHEN = CLIPS / "garden.opus", CLIPS / "kitchen.mp3"
-KEY = "page-key-123"
+KEY = "page/key+12%3="
 MARKUP = "<img src=x onerror=alert(1)>"
 OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 OFFLINE += ["--disable-component-update", "--disable-sync"]

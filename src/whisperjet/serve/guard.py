@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Collection
+from urllib.parse import unquote
 
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -15,6 +16,8 @@ _OPEN = re.compile(r"/|/health|/static/.*")
 """These need no key. The page has to load before it can ask for one."""
 _KEY_PROTOCOL = "openai-insecure-api-key."
 """A browser can't set a WebSocket's headers, so OpenAI's clients offer the key as a subprotocol."""
+_QUOTED_KEY_PROTOCOL = "whisperjet-key."
+"""The page percent-encodes it, since a subprotocol can't hold characters such as / and =."""
 
 
 class Guard:
@@ -56,5 +59,9 @@ class Guard:
 
 
 def _key_of(connection: HTTPConnection) -> str | None:
-    offered = (name for name in connection.scope.get("subprotocols", ()) if name.startswith(_KEY_PROTOCOL))
-    return connection.headers.get("authorization") or next(offered, "").removeprefix(_KEY_PROTOCOL)
+    for name in connection.scope.get("subprotocols", ()):
+        if name.startswith(_KEY_PROTOCOL):
+            return str(name.removeprefix(_KEY_PROTOCOL))
+        if name.startswith(_QUOTED_KEY_PROTOCOL):
+            return unquote(name.removeprefix(_QUOTED_KEY_PROTOCOL))
+    return connection.headers.get("authorization")

@@ -84,11 +84,9 @@ export class Server {
 
   /** Resolves to a `LiveSession` once it is open. */
   async listen(language) {
-    if (/[^\w!#$%&'*+.^`|~-]/.test(this.key)) {
-      throw new Problem("key", "The microphone can’t be used with this API key. Use one of letters and digits.");
-    }
+    const key = this.key.replace(/[^\w]/g, (character) => `%${character.charCodeAt(0).toString(16).padStart(2, "0")}`);
     const address = new URL("v1/realtime?intent=transcription", location.href.replace(/^http/, "ws"));
-    const socket = new WebSocket(address, ["realtime", ...(this.key ? [`openai-insecure-api-key.${this.key}`] : [])]);
+    const socket = new WebSocket(address, ["realtime", `whisperjet-key.${key}`]);
     const { type } = await new Promise((resolve) => (socket.onopen = socket.onclose = resolve));
     if (type === "open") return new LiveSession(socket, language);
     // A browser hides why a WebSocket was refused, so the other causes are ruled out over HTTP.
