@@ -255,7 +255,7 @@ def test_a_port_in_use_is_reported_before_the_model_loads(flags):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(serve, "find_spec", lambda name: None)
-    assert 'pip install ".[serve]"' in run_cli()[1]
+    assert "needs the [serve] extra: run pip install" in run_cli()[1]
 
 
 def test_a_key_file_as_notepad_saves_it(tmp_path):

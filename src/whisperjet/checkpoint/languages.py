@@ -39,6 +39,8 @@ def find_language(text: str, known: Collection[str]) -> str:
     spellings = _CODES | {_plain(code): code for code in known}
     plain = _plain(text)
     code = spellings.get(plain) or spellings.get(plain.partition("-")[0])
+    if plain == "auto":
+        raise OptionError("unknown language 'auto': leave the language out, and it is detected")
     if code is None:
         near = difflib.get_close_matches(plain, [name for name in spellings if spellings[name] in known], n=1)
         hint = f"did you mean {near[0]!r}?" if near else "use a code such as 'en' or a name such as 'English'"

@@ -8,9 +8,9 @@ import typer
 from typer import Option
 
 from whisperjet.cli.flags import Group, changed
+from whisperjet.cli.inputs import require_writable
 from whisperjet.cli.models import ModelFlags, check_before_download
 from whisperjet.cli.terminal import Terminal
-from whisperjet.cli.transcribe import require_writable
 from whisperjet.options import Options
 
 

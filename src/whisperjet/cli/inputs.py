@@ -1,6 +1,7 @@
-"""From the names on a command line to recordings."""
+"""From the names on a command line to recordings, and checks on those names."""
 
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -24,6 +25,16 @@ def require_file(path: Path) -> None:
     from whisperjet.archive.sources import checked_stamp
 
     checked_stamp(locate(path))
+
+
+def require_writable(folder: Path) -> None:
+    """Fails before the work, not after it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        reason = "it is a file" if folder.is_file() else error.strerror
+        raise OSError(f"can't write to the folder {folder}: {reason}") from error
 
 
 def audio_of(path: Path) -> Path | BinaryIO:

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from whisperjet.cli.flags import Group, changed
-from whisperjet.cli.inputs import audio_of, require_file
+from whisperjet.cli.inputs import audio_of, require_file, require_writable
 from whisperjet.cli.models import ModelFlags, check_before_download
 from whisperjet.cli.terminal import Terminal
-from whisperjet.cli.transcribe import Formats, LayoutFlags, chosen_formats, require_writable
+from whisperjet.cli.transcribe import Formats, LayoutFlags, chosen_formats
 from whisperjet.options import Options
 from whisperjet.transcribe.writers import render, write_text
 

@@ -1,6 +1,5 @@
 """`whisperjet transcribe`."""
 
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -151,13 +150,3 @@ def _write_all(names: list[str], folder: str, keywords: dict[str, Any], terminal
     tally = transcribe_archive(names, folder, **keywords, progress=terminal, watch=watch)
     if tally.files > 1 or tally.skipped:
         terminal.note(f"{tally}" + (f"; see {locate(folder) / REPORT}" if tally.failures else ""))
-
-
-def require_writable(folder: Path) -> None:
-    """Fails before the work, not after it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        reason = "it is a file" if folder.is_file() else error.strerror
-        raise OSError(f"can't write to the folder {folder}: {reason}") from error

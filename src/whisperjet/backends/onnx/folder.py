@@ -12,6 +12,7 @@ from whisperjet.audio.mel import mel_filters
 from whisperjet.checkpoint import Checkpoint, Vocabulary, settings_from_json
 from whisperjet.checkpoint.directories import entries
 from whisperjet.checkpoint.files import read_json
+from whisperjet.checkpoint.validity import check_contents, check_dims
 from whisperjet.dims import Dims
 from whisperjet.errors import ModelError
 
@@ -99,6 +100,8 @@ def open_export(folder: Path) -> Export:
                 raise KeyError(name)
         model = manifest["name"], Dims(**manifest["dims"]), manifest["precision"], Vocabulary.load(folder)
         checkpoint = Checkpoint(*model, settings_from_json(manifest["settings"]), no_weights, no_weights)
+        check_dims(checkpoint.dims)
+        check_contents(checkpoint)
         return Export(folder, target, checkpoint, manifest["activations"], manifest.get("builder"))
     except (OSError, KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
