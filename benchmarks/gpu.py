@@ -39,7 +39,7 @@ WINDOW_TOKENS = 64
 CLIP_SECONDS, CLIP_TOKENS = 10, 22
 """The same tokens per second as in a window."""
 BASELINE_BATCH = 128
-FOLDING = Folding(pinned=tuple(range(N_AUDIO_CTX - 48, N_AUDIO_CTX)), runs=64)
+FOLDING = Folding(pinned=tuple(range(N_AUDIO_CTX - 48, N_AUDIO_CTX)), runs=96, cluster=8)
 """A cautious fold: a 10 s clip keeps 1,065 of its 1,500 positions."""
 
 

@@ -1,4 +1,4 @@
-"""Joins a dataset's utterances into one long MP3, as podcasts are saved: `python benchmarks/hour.py DATASET OUT.mp3`."""
+"""Joins a dataset into one long MP3, as podcasts are saved: `python benchmarks/hour.py DATASET OUT.mp3`."""
 
 import argparse
 from itertools import cycle

@@ -25,6 +25,8 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--clips", type=int, default=25)
     parser.add_argument("--least", type=int, default=0, help="the fewest runs to try")
+    parser.add_argument("--cluster", type=int, default=calibration.CAUTIOUS.cluster, help="neighbours in each run")
+    parser.add_argument("--pinned", type=int, default=calibration.N_PINNED)
     args = parser.parse_args()
     clips = [clip for clip in map(read_audio, find_recordings(args.speech)) if len(clip) <= CLIP_SAMPLES]
     clips = [clips[index * len(clips) // args.clips] for index in range(args.clips)]
@@ -34,7 +36,7 @@ def main() -> None:
             if (heard := calibration.listen(model, sample_audio(), "en").result.text) != SAMPLE_TEXT:
                 raise SystemExit(f"conversion expects a measured model to give the sample's text, not {heard!r}")
             references = [calibration.listen(model, clip, "en") for clip in clips]
-            found, kl = calibration.calibrate(model, references, [n for n in calibration.RUNS if n >= args.least])
+            found, kl = calibration.calibrate(model, references, args.cluster, args.least, args.pinned)
         print(f"{name}: {found and found.runs} runs, KL {kl:.4f} a token", flush=True)
         stored = json.loads(calibration.MEASURED.read_text()) | {source.settings.official: found and asdict(found)}
         lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in sorted(stored.items()))

@@ -139,10 +139,10 @@ def test_a_fine_tune_that_never_saw_timestamps_still_gives_a_right_transcript(ou
 
 @pytest.mark.slow
 def test_a_fine_tune_is_folded_no_further_than_its_relative(output, monkeypatch):
-    monkeypatch.setattr(calibration, "measured_foldings", lambda: {"tiny.en": Folding((), calibration.RUNS[-1])})
+    monkeypatch.setattr(calibration, "measured_foldings", lambda: {"tiny.en": Folding((), 96, 4)})
     settings, notes = convert(fine_tune(output, lambda _: None, f"{sources.TINY}.en"), output)
     assert settings.timestamps
-    assert settings.folding.runs == calibration.RUNS[-1]
+    assert (settings.folding.runs, settings.folding.cluster) == (96, 4)
     assert f"into {settings.folding.runs} runs" in notes
 
 

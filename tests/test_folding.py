@@ -9,14 +9,15 @@ from whisperjet.audio.sample import sample_audio
 def test_a_fold_keeps_the_audio_and_the_pins_and_weighs_1500_positions(seed):
     random = np.random.default_rng(seed)
     heard = int(random.choice([random.integers(1, 1501), random.integers(1300, 1501)]))
-    plan = folding.Folding(tuple(random.choice(1500, 48, replace=False).tolist()), int(random.integers(1, 50)))
+    pinned = tuple(random.choice(1500, 48, replace=False).tolist())
+    plan = folding.Folding(pinned, int(random.integers(1, 250)), int(random.integers(1, 9)))
     fold = folding.padded(heard, plan)
     assert np.array_equal(fold.positions[:heard], np.arange(heard))
     assert (np.diff(fold.positions) > 0).all()
     assert not fold.bias[np.isin(fold.positions, [*range(heard), *plan.pinned])].any()
     assert set(plan.pinned) <= set(fold.positions.tolist())
     assert np.exp(fold.bias).sum() == pytest.approx(1500, rel=1e-5)
-    assert len(fold) <= heard + folding.MARGIN + 48 + plan.runs * folding.CLUSTER
+    assert len(fold) <= heard + folding.MARGIN + 48 + plan.runs * plan.cluster
     assert fold.sources.max() < fold.frames // 2
 
 

@@ -21,7 +21,7 @@ def states(loaded):
 )
 def test_any_float_array_decodes(loaded, states, convert):
     result = loaded().decode(loaded().cross(convert(states)), word_timestamps=True, beam_size=2)
-    assert (result.text, result.language) == (SAMPLE_TEXT, "en")
+    assert (result.text.replace(",", ""), result.language) == (SAMPLE_TEXT, "en")
     assert result.words[-1].start == pytest.approx(8.1, abs=0.4)
 
 

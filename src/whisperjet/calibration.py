@@ -1,7 +1,7 @@
 """Measures how far a model's padding can be folded."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -20,12 +20,13 @@ from whisperjet.results import Result
 from whisperjet.transcribe.alignment import softmax
 from whisperjet.transcribe.plan import Plan
 
-KL_BOUND = 0.0015
-"""Nats per token that folding may cost: about what int8 does."""
+KL_BOUND = 0.002
+"""Nats per token that folding may cost: half of what the defaults may cost in all."""
 N_PINNED = 48
-RUNS = (6, 8, 10, 13, 16, 20, 26, 34, 44)
-CAUTIOUS_RUNS = 44
-"""The least for a model with no measured relative: what the largest measured encoder needs."""
+SIZES = (72, 84, 100, 120, 144, 176, 216, 264, 320, 384, 448)
+"""The positions that the runs of a whole window of padding may keep."""
+CAUTIOUS = Folding((), runs=56, cluster=8)
+"""For a model with no measured relative. It is enough for every measured one."""
 MEASURED = Path(__file__).with_name("folding.json")
 """The official models' calibrations, written by scripts/calibrate.py."""
 
@@ -46,7 +47,7 @@ class Reference:
 def measured_foldings() -> dict[str, Folding | None]:
     """None for a model that can't be folded within the bound."""
     stored = json.loads(MEASURED.read_text("utf-8"))
-    return {name: entry and Folding(tuple(entry["pinned"]), entry["runs"]) for name, entry in stored.items()}
+    return {name: entry and Folding.from_json(entry) for name, entry in stored.items()}
 
 
 def listen(
@@ -90,7 +91,7 @@ def _log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
-def pinned_positions(model: Model, speech: np.ndarray) -> tuple[int, ...]:
+def pinned_positions(model: Model, speech: np.ndarray, count: int) -> tuple[int, ...]:
     """The padding that two seconds of speech attend to most, over all layers and heads."""
     samples, received = speech[: 2 * SAMPLE_RATE], np.zeros(N_AUDIO_CTX)
     heard = folding.audio_positions(len(samples))
@@ -104,17 +105,22 @@ def pinned_positions(model: Model, speech: np.ndarray) -> tuple[int, ...]:
     runner, fold = model.engine.runner, folding.padded(heard, None)
     model.engine.call(lambda: runner.states(runner.prepare(samples, fold.frames), fold, observe))
     received[: heard + folding.NEARBY] = 0
-    return tuple(sorted(np.argsort(-received, kind="stable")[:N_PINNED].tolist()))
+    return tuple(sorted(np.argsort(-received, kind="stable")[:count].tolist()))
 
 
 def calibrate(
-    model: Model, references: Sequence[Reference], choices: Iterable[int] = RUNS, progress: Progress = SILENT
+    model: Model,
+    references: Sequence[Reference],
+    cluster: int,
+    least_runs: int = 0,
+    n_pinned: int = N_PINNED,
+    progress: Progress = SILENT,
 ) -> tuple[Folding | None, float]:
     """The smallest folding that keeps within `KL_BOUND`, or None, and the last divergence measured."""
-    pinned, kl = pinned_positions(model, references[0].samples), 0.0
+    pinned, kl = pinned_positions(model, references[0].samples, n_pinned), 0.0
     exact = [forced_logits(model, reference, None) for reference in references]
-    for runs in choices:
-        task, candidate, rows = f"Trying {runs} runs of padding", Folding(pinned, runs), []
+    for runs in (size // cluster for size in SIZES if size // cluster >= least_runs):
+        task, candidate, rows = f"Trying {runs} runs of padding", Folding(pinned, runs, cluster), []
         for reference, logits in zip(references, exact, strict=True):
             rows.append(divergence(logits, forced_logits(model, reference, candidate)))
             progress.update(task, len(rows), len(references))

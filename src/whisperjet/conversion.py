@@ -177,16 +177,16 @@ class Finisher:
             )
             return None
         relative, least = exact.checkpoint.settings.relative or "", 0
+        measured = calibration.measured_foldings().get(relative, calibration.CAUTIOUS)
         if not self.clips:  # one clean clip flatters folding, so it can't allow more than real speech did
-            cautious = Folding((), calibration.CAUTIOUS_RUNS)
-            if (measured := calibration.measured_foldings().get(relative, cautious)) is None:
+            if measured is None:
                 self.progress.note(
                     f"{name} is shaped like {relative}, so its padding is not folded without --calibrate"
                 )
                 return None
             least = measured.runs
-        choices = [runs for runs in calibration.RUNS if runs >= least]
-        found, kl = calibration.calibrate(exact, usable, choices, self.progress)
+        cluster = (measured or calibration.CAUTIOUS).cluster
+        found, kl = calibration.calibrate(exact, usable, cluster, least, progress=self.progress)
         if found is None:
             self.progress.note(f"Folding changes {name} too much (KL {kl:.4f} a token), so its padding is not folded")
         else:

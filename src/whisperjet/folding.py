@@ -5,8 +5,10 @@ silence. Folding keeps a few positions from each run of padding instead, and cou
 that it stands for.
 """
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +16,6 @@ from whisperjet.dims import HOP, N_AUDIO_CTX
 
 MARGIN = 25
 """Positions after the audio that are always kept."""
-CLUSTER = 8
-"""Neighbours kept from each run. Some heads look only a few positions away, and go astray if nothing is there."""
 NEARBY = 60
 """Speech attends most to about this many positions after it, so runs there are up to four times shorter."""
 
@@ -27,6 +27,13 @@ class Folding:
     pinned: tuple[int, ...]
     """Padding positions on which this model parks attention."""
     runs: int
+    """How many runs a whole window of padding is cut into. Less padding takes fewer."""
+    cluster: int
+    """Neighbours kept from each run. Some heads look only a few positions away, and go astray if nothing is there."""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Folding":
+        return cls(**fields | {"pinned": tuple(fields["pinned"])})
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,12 +80,13 @@ def _fold_tail(kept: int, folding: Folding | None) -> tuple[np.ndarray, np.ndarr
         foldable = np.arange(N_AUDIO_CTX) >= kept
         foldable[list(folding.pinned)] = False
         rest = np.flatnonzero(foldable)
-        if len(rest) > folding.runs * CLUSTER:
+        if len(rest):
             detail = np.cumsum(1 + 3 * np.exp((kept - rest) / NEARBY))
-            edges = np.unique([0, *np.searchsorted(detail, np.linspace(0, detail[-1], folding.runs + 1)[1:]) + 1])
+            runs = math.ceil(folding.runs * detail[-1] / (N_AUDIO_CTX + 3 * NEARBY))
+            edges = np.unique([0, *np.searchsorted(detail, np.linspace(0, detail[-1], runs + 1)[1:]) + 1])
             counts[rest] = 0
             for start, stop in pairwise(edges.tolist()):
-                cluster = rest[max(start, (start + stop - CLUSTER) // 2) : stop][:CLUSTER]
+                cluster = rest[max(start, (start + stop - folding.cluster) // 2) : stop][: folding.cluster]
                 counts[cluster] = (stop - start) / len(cluster)
     positions = np.flatnonzero(counts)
     return positions, counts[positions]

@@ -87,7 +87,7 @@ def test_an_open_model_outlives_its_folder(folder):
 
 
 def test_settings_can_be_rewritten(folder):
-    folding = Folding(tuple(np.arange(3)), 80)
+    folding = Folding(tuple(np.arange(3)), 80, 4)
     settings = replace(open_folder(folder).settings, language="ko", timestamps=False, folding=folding)
     write_settings(folder, settings)
     assert open_folder(folder).settings == settings
@@ -135,8 +135,9 @@ def test_checksums_survive_a_windows_checkout_and_may_be_absent(tiny_source, tmp
         {"alignment_heads": ((0, 2),)},
         {"alignment_heads": ((1, 0),)},
         {"alignment_heads": ((0, 0), (0, 0))},
-        {"folding": Folding((1500,), 8)},
-        {"folding": Folding((), 0)},
+        {"folding": Folding((1500,), 8, 4)},
+        {"folding": Folding((), 0, 4)},
+        {"folding": Folding((), 8, 0)},
         {"language": "xx"},
     ],
 )

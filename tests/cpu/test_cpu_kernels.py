@@ -107,7 +107,7 @@ def test_the_whole_network(path, precision, length, monkeypatch):
     checkpoint, random = random_checkpoint(DIMS, precision), np.random.default_rng(2)
     checkpoint = replace(checkpoint, settings=replace(checkpoint.settings, alignment_heads=((2, 1), (0, 0))))
     runner, tolerance = CpuRunner(checkpoint, cache_directory() / "kernels", threads=2), TOLERANCES[precision]
-    fold = folding.padded(length, folding.Folding((700, 1499), 3)) if length > 1 else folding.unpadded(1)
+    fold = folding.padded(length, folding.Folding((700, 1499), 3, 8)) if length > 1 else folding.unpadded(1)
     mel, plain = random.standard_normal((80, fold.frames), np.float32), Plain(checkpoint, fold.bias)
     states = runner.states(mel, fold)
     assert error(states, network.encode(plain, DIMS, mel.T, fold.sources, fold.positions)) < tolerance

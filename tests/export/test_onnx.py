@@ -60,7 +60,10 @@ def test_standard_graphs_give_the_native_logits(small_source, exported, precisio
 
 
 def test_graphs_take_a_batch_of_folded_windows(small_source, exported):
-    runtime, fold = OrtRuntime(exported(small_source), "cpu", threads=1), folding.padded(40, folding.Folding((700,), 8))
+    runtime, fold = (
+        OrtRuntime(exported(small_source), "cpu", threads=1),
+        folding.padded(40, folding.Folding((700,), 8, 8)),
+    )
     encoder, cross = (runtime.open(name).session for name in ("encoder", "cross"))
     mel, bias = noise(2, 128, fold.frames), np.tile(fold.bias, (2, 1))
     rows = {name: np.tile(getattr(fold, name), (2, 1)).astype(np.int64) for name in ("sources", "positions")}

@@ -44,7 +44,7 @@ def clip(folder):
     """Folded, so that the encoder's attention is the kernel's, and with few programs, since each takes milliseconds."""
     decoder._SHARES = (2,)
     checkpoint = open_folder(folder)
-    checkpoint = replace(checkpoint, settings=replace(checkpoint.settings, folding=Folding((), 16)))
+    checkpoint = replace(checkpoint, settings=replace(checkpoint.settings, folding=Folding((), 20, 8)))
     with Model(checkpoint, TorchRunner(checkpoint, device="cpu", precision="float16", operations=kernels)) as model:
         return model.transcribe(sample_audio()[:FIRST_SENTENCE], language="en", vad=False).text
 

@@ -9,7 +9,7 @@ import numpy as np
 from whisperjet.checkpoint import random_checkpoint
 from whisperjet.dims import Dims
 from whisperjet.engine.runner import Encoding, Extent, Step
-from whisperjet.folding import CLUSTER, Folding, audio_positions, padded, unpadded
+from whisperjet.folding import Folding, audio_positions, padded, unpadded
 
 DIMS = Dims(n_mels=80, n_vocab=2000, width=128, n_encoder_layers=2, n_decoder_layers=2)
 OVERFLOWS = ["encoder.blocks.0.mlp_ln.weight", "ln_post.weight", "cross_attn_ln.weight", "decoder.ln.weight"]
@@ -34,11 +34,7 @@ def words(text):
 def encoding(runner, n_samples, offset, padding="fold"):
     samples = np.random.default_rng(n_samples).standard_normal(n_samples, np.float32) / 10
     n = audio_positions(n_samples)
-    fold = (
-        unpadded(n)
-        if padding == "none"
-        else padded(n, Folding((700, 1490), 20 // CLUSTER) if padding == "fold" else None)
-    )
+    fold = unpadded(n) if padding == "none" else padded(n, Folding((700, 1490), 2, 8) if padding == "fold" else None)
     return Encoding(runner.prepare(samples, fold.frames), fold, Extent(offset, len(fold)))
 
 

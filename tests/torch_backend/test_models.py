@@ -44,7 +44,7 @@ def test_every_precision_hears_the_sample(tiny, precision):
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=GPU)])
-@pytest.mark.parametrize("folding", [None, Folding((), 32)])
+@pytest.mark.parametrize("folding", [None, Folding((), 40, 8)])
 def test_float32_gives_the_cpus_tokens_and_word_times(tiny, device, folding):
     tiny = replace(tiny, settings=replace(tiny.settings, folding=folding))
     options = {"vad": False, "beam_size": 3, "word_timestamps": True, "prompt": "A journey by rail, long ago. " * 4}

@@ -70,7 +70,7 @@ def test_a_loop_is_stopped_early_and_the_window_is_decoded_again(run):
 
 
 def test_a_folded_window_that_fails_is_retried_unfolded_first(run):
-    result, runner = run(LOOP, GOOD, folding=Folding((), 8))
+    result, runner = run(LOOP, GOOD, folding=Folding((), 8, 8))
     assert (result.text, result.segments[0].temperature) == ("All is well.", 0)
     assert [positions == 1500 for _, positions in runner.encoded] == [False, True]
 

@@ -162,6 +162,9 @@ def test_the_command_prints_both_sides_and_ends_with_the_stage(tiny, tmp_path):
     vocabulary = json.loads((tmp_path / "vocabulary.json").read_text("utf-8"))
     vocabulary["languages"] = {code: token + 1 for code, token in vocabulary["languages"].items()}
     (tmp_path / "vocabulary.json").write_text(json.dumps(vocabulary))
+    config = json.loads((tmp_path / "whisperjet.json").read_text("utf-8"))
+    del config["checksums"]
+    (tmp_path / "whisperjet.json").write_text(json.dumps(config))
     result = CliRunner().invoke(app, [*command, str(CLIPS / "morning.flac")])
     assert result.exit_code == 1
     assert result.stdout.endswith("int8 tolerance: special tokens\n")

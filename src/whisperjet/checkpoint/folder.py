@@ -112,7 +112,7 @@ def settings_from_json(fields: dict[str, Any]) -> Settings:
     tuples: dict[str, Any] = {
         "alignment_heads": tuple((layer, head) for layer, head in fields["alignment_heads"]),
         "suppress_tokens": tuple(fields["suppress_tokens"]),
-        "folding": folding and Folding(**folding | {"pinned": tuple(folding["pinned"])}),
+        "folding": folding and Folding.from_json(folding),
     }
     return Settings(**fields | tuples)
 

@@ -37,7 +37,10 @@ def check_contents(checkpoint: Checkpoint) -> None:
     layers, heads = zip(*pairs, strict=True)
     _require(_within(layers, 0, dims.n_decoder_layers) and _within(heads, 0, dims.n_head), "alignment_heads")
     if (folding := settings.folding) is not None:
-        _require(_within(folding.pinned, 0, N_AUDIO_CTX) and _within([folding.runs], 1, 2**31), "folding")
+        _require(
+            _within(folding.pinned, 0, N_AUDIO_CTX) and _within([folding.runs, folding.cluster], 1, N_AUDIO_CTX),
+            "folding",
+        )
 
 
 def _check_vocabulary(vocabulary: Vocabulary, n_vocab: int) -> None:

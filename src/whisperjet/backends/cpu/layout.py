@@ -53,6 +53,8 @@ class Output(NamedTuple):
     group_stride: int = 0
     packed: int = 0
     packed_stride: int = 0
+    remainder: int = 0
+    """What packing rounded away, itself packed, in rows of the same stride."""
 
 
 class Table(NamedTuple):

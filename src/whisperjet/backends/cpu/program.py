@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from whisperjet.backends.cpu.layout import (
-    FLOAT16,
     FLOAT32,
     FLOAT_GROUP,
     GROUP,
@@ -31,7 +30,7 @@ from whisperjet.engine.runner import Observer
 
 DEEP_ENCODER = 24
 DELICATE = tuple(f"encoder.blocks.{layer}.mlp.fc2" for layer in range(3))
-"""In deep encoders these take float inputs: packing them makes turbo diverge ten times as far from float32."""
+"""In deep encoders these take 16-bit inputs, as two terms: eight bits make turbo diverge ten times as far."""
 
 
 class Count:
@@ -98,9 +97,9 @@ class Program:
         return self._linear(panels, self._vector(f"{name}.bias"), address - row_bytes, stride * row_bytes, out, True)
 
     def linear(self, name: str, x: Value, gelu: bool = False, residual: Value | None = None) -> Value:
-        delicate = name in DELICATE and self.checkpoint.dims.n_encoder_layers >= DEEP_ENCODER
-        matrix = self.checkpoint.matrix(name)
-        panels = self.packer.pack(matrix, FLOAT16 if delicate and matrix.scales is not None else None)
+        panels = self.packer.pack(self.checkpoint.matrix(name))
+        if name in DELICATE and self.checkpoint.dims.n_encoder_layers >= DEEP_ENCODER and panels.kind in (INT8, INT4):
+            residual = self.multiply(name, panels, self._remainder(x), residual=residual)
         return self.multiply(name, panels, x, self._vector(f"{name}.bias"), gelu, residual)
 
     def multiply(
@@ -204,6 +203,11 @@ class Program:
             packed = self._buffer(x.role, "packed", x.rows.limit, stride)
             x.out = x.out._replace(packed=packed.ctypes.data, packed_stride=stride)
         return x.out.packed, x.out.packed_stride
+
+    def _remainder(self, x: Value) -> Value:
+        rest = Value("remainder", x.rows, x.width)
+        x.out = x.out._replace(remainder=self._operand(rest, INT8)[0])
+        return rest
 
     def _vector(self, name: str) -> int:
         return self.keep(np.array(self.checkpoint.vector(name), np.float32))

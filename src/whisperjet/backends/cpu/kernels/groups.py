@@ -120,7 +120,11 @@ def emit(out: Output, row: int, index: int, x: Group) -> None:
     if out.floats:
         store(float_address(out, row, index), x)
     if out.packed:
-        pack(out.packed + row * out.packed_stride + index * PACKED_GROUP, x, largest(absolute(x)))
+        at = row * out.packed_stride + index * PACKED_GROUP
+        pack(out.packed + at, x, largest(absolute(x)))
+        if out.remainder:
+            rest = x - load_bytes(out.packed + at) * floats(out.packed + at + GROUP)[0]
+            pack(out.remainder + at, rest, largest(absolute(rest)))
 
 
 @kernel

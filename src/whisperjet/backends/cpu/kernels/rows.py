@@ -46,7 +46,7 @@ def _finish_tile(op: Linear, row: int, height: int, column: int, sums: int) -> N
     for r in range(height):
         y = load(sums + r * FLOAT_GROUP) * load(op.scales + column * FLOAT_GROUP) + load(op.bias + column * FLOAT_GROUP)
         if op.gelu:
-            y = gelu(y) if op.out.floats else rough_gelu(y)
+            y = gelu(y) if op.out.floats or op.out.remainder else rough_gelu(y)
         if op.accumulate:
             y += load(float_address(op.out, row + r, column))
         emit(op.out, row + r, column, y)
