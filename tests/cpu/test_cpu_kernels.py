@@ -1,6 +1,7 @@
 """The kernels against plain NumPy, on every path that this CPU has."""
 
 import math
+from contextlib import closing
 from dataclasses import replace
 
 import llvmlite.binding as llvm
@@ -11,7 +12,10 @@ from engine.paged_fake import select
 from whisperjet import DeviceError, folding, network
 from whisperjet.backends.cpu import library, selfcheck
 from whisperjet.backends.cpu.paths import PATHS, available_paths, choose_path
+from whisperjet.backends.cpu.pool import Pool
+from whisperjet.backends.cpu.program import Count, Program
 from whisperjet.backends.cpu.runner import CpuRunner
+from whisperjet.backends.cpu.weights import Packer
 from whisperjet.checkpoint import cache_directory, quantize, random_checkpoint
 from whisperjet.cores import cpu_quota
 from whisperjet.dims import Dims
@@ -121,6 +125,31 @@ def test_the_whole_network(path, precision, length, monkeypatch):
     ours, theirs = scores.alignments[0], np.stack([plain.scores[2][1], plain.scores[0][0]])
     assert np.abs((ours - theirs) - (ours - theirs).mean(2, keepdims=True)).max() < 10 * tolerance
     runner.close()
+
+
+@pytest.mark.parametrize("path", EVERY_PATH)
+def test_a_deep_encoders_first_layers_keep_small_inputs_beside_huge_ones(path):
+    checkpoint = random_checkpoint(replace(DIMS, n_encoder_layers=24), "int8")
+    x = np.random.default_rng(4).standard_normal((7, 4 * DIMS.width), np.float32)
+    outliers = np.zeros_like(x)
+    outliers[:, ::64] = 300
+    with closing(Pool(kernels(path), 2)) as pool:
+
+        def product(name, rows):
+            program = Program(checkpoint, pool, Packer(pool))
+            source = program.input(Count(len(rows)), rows.shape[1])
+            program.floats(result := program.linear(name, program.copy(source)))
+            program.finish()
+            source.fill(rows)
+            program.run()
+            return result.array.copy()
+
+        def loss(name):
+            return error(
+                product(name, x + outliers) - product(name, outliers), x @ checkpoint.matrix(name).dequantize().T
+            )
+
+        assert loss("encoder.blocks.2.mlp.fc2") < 0.05 < 0.3 < loss("encoder.blocks.3.mlp.fc2")
 
 
 def test_candidates_follow_the_rules():
