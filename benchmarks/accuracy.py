@@ -6,7 +6,6 @@ SPEECH is laid out as docs/development.md describes.
 """
 
 import argparse
-import json
 import math
 import pickle
 import sys
@@ -27,6 +26,7 @@ from whisperjet.backends.choose import choose, make_runner
 from whisperjet.checkpoint import open_source
 from whisperjet.dims import SAMPLE_RATE, WINDOW_SAMPLES
 from whisperjet.evaluate.datasets import read_dataset
+from whisperjet.evaluate.manifests import read_json_lines
 from whisperjet.evaluate.scoring import confidence_interval, conventions, error_rate, score
 
 SETS = {"librispeech/test-clean": "en", "librispeech/test-other": "en"} | {
@@ -40,8 +40,7 @@ def spread(items: Sequence[Any], count: int | None) -> list[Any]:
 
 
 def manifest(folder: Path) -> list[tuple[Path, str]]:
-    rows = map(json.loads, (folder / "manifest.jsonl").read_text("utf-8").splitlines())
-    return [(folder / row["audio"], row["text"]) for row in rows]
+    return [(utterance.audio, utterance.text) for utterance in read_json_lines(folder / "manifest.jsonl")]
 
 
 def end_of_speech(samples: np.ndarray) -> float:

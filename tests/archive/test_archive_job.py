@@ -139,6 +139,10 @@ def test_an_archive_is_still_done_by_another_way_to_it(job, monkeypatch, tmp_pat
 
 def test_a_wildcard_that_takes_in_the_transcripts_redoes_nothing(job):
     assert [job(Path("in").glob("a.*"), "in") for _ in range(2)] == [(1, 0, 0), (0, 1, 0)]
+    assert job.tally.failures == []
+    Path("in/bad.wav").write_text("not audio")
+    assert [job(Path("in").glob("*.*"), "in") for _ in range(2)] == [(0, 1, 1)] * 2
+    assert len(job.tally.failures) == 1
 
 
 def test_a_subfolder_on_another_disk(job, monkeypatch):

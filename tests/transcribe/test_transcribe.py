@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import json
 import subprocess
 import sys
 import threading
@@ -18,6 +17,7 @@ import whisperjet
 from whisperjet import AudioError, OptionError, WhisperjetError
 from whisperjet.audio.decode import read_audio
 from whisperjet.audio.sample import SAMPLE_PATH, SAMPLE_TEXT, sample_audio
+from whisperjet.evaluate.manifests import read_json_lines
 from whisperjet.evaluate.scoring import error_rate, score
 from whisperjet.transcribe.plan import Plan
 
@@ -247,8 +247,7 @@ print({"torch", "numba", "huggingface_hub", "av"} & set(sys.modules))"""
 
 
 def manifest(folder):
-    rows = map(json.loads, (folder / "manifest.jsonl").read_text("utf-8").splitlines())
-    return {folder / row["audio"]: row["text"] for row in rows}
+    return {utterance.audio: utterance.text for utterance in read_json_lines(folder / "manifest.jsonl")}
 
 
 def test_music_and_noise_give_no_text(loaded, speech):

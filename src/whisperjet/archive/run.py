@@ -11,7 +11,7 @@ from typing import Any
 import whisperjet
 from whisperjet.archive.cluster import Cluster
 from whisperjet.archive.job import Job, Outcome
-from whisperjet.archive.locations import STDIN, Local, locate
+from whisperjet.archive.locations import STDIN, Local, Location, locate
 from whisperjet.archive.names import Task, assign_names
 from whisperjet.archive.recipe import recipe_of, split_keywords
 from whisperjet.archive.sources import find_sources
@@ -49,12 +49,13 @@ def transcribe_archive(
     loading, options = split_keywords({"model": model, **keywords})
     named = [locate(name) for name in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
     store, counter = Store(locate(output_dir)), _Counter(watch, progress)
-    if (store.folder / REPORT).address in (location.address for location in named):
+    wanted = _without_outputs(named, store) or named  # `*` takes in what an earlier run wrote.
+    if (store.folder / REPORT).address in (location.address for location in wanted):
         raise OptionError(f"this job would replace its input {REPORT}; to retry its files, run the first job again")
     if ray and STDIN in named:
         raise OptionError("Ray's workers can't read standard input")
     cluster = Cluster(ray) if ray else None
-    sources = find_sources(named, counter.fail)
+    sources = find_sources(wanted, counter.fail)
     if not sources:
         return counter.tally
     counter.tally.files = len(sources)
@@ -75,6 +76,13 @@ def transcribe_archive(
         for outcome in stack.enter_context(closing(outcomes)):
             counter.add(outcome)
     return counter.tally
+
+
+def _without_outputs(named: list[Location], store: Store) -> list[Location]:
+    prefix = store.folder.address.rstrip("/") + "/"
+    inside = {each: each.address.removeprefix(prefix) for each in named if each.address.startswith(prefix)}
+    written = store.written(inside.values()) if inside else set()
+    return [location for location in named if inside.get(location) not in written]
 
 
 def _unsettled(job: Job, tasks: Iterator[Task], counter: "_Counter") -> Iterator[Task]:

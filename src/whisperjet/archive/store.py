@@ -5,7 +5,7 @@ import hashlib
 import json
 import secrets
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -74,6 +74,16 @@ class Store:
     def claims(self) -> Iterator[tuple[str, str]]:
         """(owner key, stem key) pairs."""
         return (name.partition("-")[::2] for name in (self.folder / HIDDEN / "done").file_names())
+
+    def written(self, names: Iterable[str]) -> set[str]:
+        """Those of `names` that a job put here."""
+        owners, found = {stem: owner for owner, stem in self.claims()}, {REPORT, HIDDEN}
+        for name in names:
+            stem, _, format = name.rpartition(".")
+            key = stem_key(stem)
+            if key in owners and (record := self.read_record(owners[key], key)) and format in record.outputs:
+                found.add(name)
+        return found
 
     def read_record(self, owner: str, stem: str) -> Record | None:
         try:

@@ -106,7 +106,8 @@ def _capacity(dims: Dims, kind: int, page_kind: int, threads: int, memory: int |
     block, page = dims.n_decoder_layers * dims.n_head * head_bytes(kind), page_bytes(dims, page_kind)
     sequence = -(-dims.n_text_ctx // PAGE_SIZE) + 1
     blocks, pages = (DEFAULT_WINDOWS + 1) * WINDOW_BLOCKS, 3 * MAX_BEAMS * sequence
-    batch, spare = (TILE_ROWS * max(threads, 2), N_AUDIO_CTX) if memory is None else (None, 0)
+    tiles = max(threads, 2) * (2 if dims.width > 512 else 1)  # Large weights are best shared among more windows.
+    batch, spare = (TILE_ROWS * tiles, N_AUDIO_CTX) if memory is None else (None, 0)
     if memory is not None:
         least = WINDOW_BLOCKS * block + sequence * page
         if memory < least:
