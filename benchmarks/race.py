@@ -133,7 +133,7 @@ def run(args: argparse.Namespace, scratch: Path) -> list[dict[str, Any]]:
     warm_up = min(clips, key=lambda clip: clip.seconds).path
     loads = {"clips": (clips, args.clip_engines), "singles": (clips[::2], args.clip_engines)}
     if "short" in args.workload:
-        loads["short"] = workloads.shortest(utterances, 4), args.clip_engines
+        loads["short"] = workloads.shortest(utterances, 12), args.clip_engines
     if args.recording:
         loads["long"] = [workloads.stored(args.recording)], args.long_engines
     elif "long" in args.workload:
