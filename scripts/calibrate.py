@@ -1,7 +1,9 @@
 """Measures official models' folding on real speech, and stores it in the package.
 
-python scripts/calibrate.py LIBRISPEECH/test-other tiny tiny.en base small --clips 25
-python scripts/calibrate.py LIBRISPEECH/test-clean turbo --clips 10 --least 26
+python scripts/calibrate.py LIBRISPEECH/test-other tiny
+python scripts/calibrate.py LIBRISPEECH/test-other tiny.en base --cluster 6 --pinned 24
+python scripts/calibrate.py LIBRISPEECH/test-other small --cluster 4 --pinned 24
+python scripts/calibrate.py LIBRISPEECH/test-clean turbo --clips 10 --least 56
 """
 
 import argparse
@@ -23,7 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speech", type=Path)
     parser.add_argument("models", nargs="+")
-    parser.add_argument("--clips", type=int, default=25)
+    parser.add_argument("--clips", type=int, default=36)
     parser.add_argument("--least", type=int, default=0, help="the fewest runs to try")
     parser.add_argument("--cluster", type=int, default=calibration.CAUTIOUS.cluster, help="neighbours in each run")
     parser.add_argument("--pinned", type=int, default=calibration.N_PINNED)
