@@ -11,7 +11,7 @@ from entries import OURS
 TITLES = {"clips": "A set of short clips", "singles": "One clip at a time", "long": "A long recording"}
 ENGINES = {OURS: ("whisperjet", "#1f6feb"), "openvino": ("OpenVINO GenAI", "#8c959f")}
 ENGINES["faster-whisper"] = ("faster-whisper", "#c8d1da")
-LEFT, TOP, COLUMN, ROW, BAR, LONGEST = 64, 62, 262, 66, 17, 170
+LEFT, TOP, COLUMN, ROW, BAR, LONGEST = 64, 62, 262, 66, 17, 160
 
 
 def text(x: float, y: float, words: str, weight: str = "normal") -> str:
@@ -29,7 +29,7 @@ def panel(x: int, y: int, rows: list[dict[str, Any]]) -> Iterator[str]:
     for index, (name, row) in enumerate(best.items()):
         top, length = y + index * BAR, row["rtfx"] * scale
         yield bar(x, top, length, ENGINES[name][1])
-        label = f"{row['rtfx']:.3g}" + (f" ({row['ratio']:.1f}x)" if name == OURS else "")
+        label = f"{row['rtfx']:.1f}" + (f" ({row['ratio']:.1f}x)" if name == OURS else "")
         yield text(x + length + 5, top + 11, label, "bold" if name == OURS else "normal")
 
 

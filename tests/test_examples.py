@@ -20,8 +20,8 @@ from whisperjet.cli import app
 ROOT = Path(__file__).parent.parent
 CLIPS = ROOT / "tests/clips"
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-QUICK = ["README", "python", "audio", "from-faster-whisper"]
-HEAVY = ["cli", "models", "format", "verify", "evaluation", "export", "torchscript", "from-tensorrt-llm"]
+QUICK = ["python", "audio", "from-faster-whisper"]
+HEAVY = ["README", "cli", "models", "format", "verify", "evaluation", "export", "torchscript", "from-tensorrt-llm"]
 LARGER_MODEL = re.compile(r"""(?:(?<=[ "])|(?<=openai/whisper-))(base|small|turbo|large-v3)(?=[ "\n])""")
 NOT_RUN = re.compile(
     r"whisperjet serve|--to tensorrt|hf-internal-testing"  # These never end, or need a GPU or a dataset.

@@ -33,7 +33,7 @@ class Folding:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Folding":
-        return cls(**fields | {"pinned": tuple(fields["pinned"])})
+        return cls(tuple(fields["pinned"]), fields["runs"], fields["cluster"])
 
 
 @dataclass(frozen=True, eq=False)
