@@ -74,11 +74,11 @@ def on_ray(scratch: Path, recordings: list[Path], count: int, model: str) -> Non
         print(f"| {name} | {each.written[0]:.1f} | {steady} | {each.seconds:.1f} | {whole} | {same:,} |", flush=True)
 
 
-def ten_times(scratch: Path, count: int) -> None:
+def ten_times(scratch: Path, count: int, model: str) -> None:
     print("| Files | Seconds | Peak MB | Rerun, s |\n|--:|--:|--:|--:|")
     for files in (count, 10 * count):
         fill(folder := scratch / f"in{files}", [CLIPS / "morning.flac"], files)
-        first, again = (run(folder, scratch / f"out{files}", "tiny") for _ in range(2))
+        first, again = (run(folder, scratch / f"out{files}", model) for _ in range(2))
         print(f"| {files:,} | {first.seconds:.1f} | {first.peak_mb:.0f} | {again.seconds:.1f} |", flush=True)
 
 
@@ -87,16 +87,16 @@ def main() -> None:
     parser.add_argument("part", choices=["ray", "files"])
     parser.add_argument("--files", type=int, help="by default 1,000 for ray, and 100 for files (and ten times that)")
     parser.add_argument("--audio", type=Path, default=CLIPS, help="the recordings for the ray part")
-    parser.add_argument("-m", "--model", default="base", help="the model for the ray part")
+    parser.add_argument("-m", "--model", default="base")
     args = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     with tempfile.TemporaryDirectory() as scratch:
         # An unreported run pays for conversion and compilation.
-        run(CLIPS, Path(scratch, "warm"), args.model if args.part == "ray" else "tiny")
+        run(CLIPS, Path(scratch, "warm"), args.model)
         if args.part == "ray":
             on_ray(Path(scratch), find_recordings(args.audio), args.files or 1000, args.model)
         else:
-            ten_times(Path(scratch), args.files or 100)
+            ten_times(Path(scratch), args.files or 100, args.model)
 
 
 if __name__ == "__main__":

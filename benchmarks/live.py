@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument("-m", "--model", default="base")
     parser.add_argument("--chapters", type=int, default=10)
     parser.add_argument("--chapter-seconds", type=float, default=180)
-    parser.add_argument("--streams", type=int, nargs="+", default=[1, 4, 8, 12], help="tried until one is late")
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 16, 24, 32, 48], help="tried until one is late")
     parser.add_argument("--seconds", type=float, default=20, help="of each paced run")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
