@@ -26,7 +26,7 @@ N_PINNED = 48
 SIZES = (72, 84, 100, 120, 144, 176, 216, 264, 320, 384, 448)
 """The positions that the runs of a whole window of padding may keep."""
 CAUTIOUS = Folding((), runs=56, cluster=8)
-"""For a model with no measured relative. It is enough for every measured one."""
+"""For a model with no measured relative. It is what the largest measured encoder needs."""
 MEASURED = Path(__file__).with_name("folding.json")
 """The official models' calibrations, written by scripts/calibrate.py."""
 
